@@ -1,0 +1,27 @@
+"""A description of the hardware that an answer is for."""
+
+from typing import Annotated, Literal
+
+from autoprec.core.modes import ModeName
+from autoprec.core.records import AnyCase, Record
+
+Support = Annotated[Literal["accelerated", "unaccelerated", "unavailable"], AnyCase]
+
+
+class Hardware(Record):
+    """A real device, as probed, or a GPU from the catalogue."""
+
+    name: str
+    kind: Annotated[Literal["cuda", "rocm", "mps", "cpu"], AnyCase]
+    label: str
+    """Short and safe in a folder's name: `t4`, `cpu`."""
+    compute_capability: str | None = None
+    tensor_cores: bool = False
+    memory_gib: float | None = None
+    precisions: dict[ModeName, Support]
+    device: str | None = None
+    """The torch device, such as `cuda:0`. None for a GPU from the catalogue."""
+    notes: tuple[str, ...] = ()
+    """Why it supports what it does."""
+    warnings: tuple[str, ...] = ()
+    """What is wrong right now: busy, throttled, no kernels in this torch."""

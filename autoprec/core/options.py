@@ -1,0 +1,78 @@
+"""The options of a run, the same on the command line, in a suite and in Python."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+
+from autoprec.core.errors import suggestion
+from autoprec.core.modes import ModeName
+from autoprec.core.recipe import KNOBS, Knob, Recipe
+from autoprec.core.records import AnyCase, Positive, Record, Seconds, Share, listed
+
+VALIDATION_POINTS = 6
+
+_KNOB_NAMES: dict[str, Knob] = {
+    **{knob: knob for knob in KNOBS},
+    "lr": "lr_scale",
+    "clip": "clip_norm",
+    "warmup": "warmup_steps",
+    "scale": "loss_scale",
+    "modules": "keep_fp32",
+}
+
+
+def _knob(value: Any) -> Knob:
+    name = str(value).strip().lower().replace("-", "_")
+    if name not in _KNOB_NAMES:
+        raise ValueError(
+            f"'{value}' is not a knob{suggestion(name, _KNOB_NAMES)}; "
+            "choose from lr, eps, clip, warmup, amsgrad, loss_scale, keep_fp32"
+        )
+    return _KNOB_NAMES[name]
+
+
+class Method(Record):
+    """The options that shape the answer. A baseline stores them."""
+
+    target: str | None = None
+    precision: Annotated[tuple[ModeName, ...], BeforeValidator(listed)] = ()
+    objective: Annotated[Literal["speed", "memory"], AnyCase] = "speed"
+    tolerance: Share = 0.01
+    metric_tolerance: Share = 0.01
+    pin: Annotated[
+        tuple[Annotated[Knob, BeforeValidator(_knob)], ...], BeforeValidator(listed)
+    ] = ()
+    steps: Annotated[int, Field(ge=VALIDATION_POINTS)] = 60
+    val_batches: PositiveInt = 16
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    trials: NonNegativeInt = 0
+    clip_norm: Positive | None = None
+    accumulate: PositiveInt = 1
+    checkpoint: str | None = None
+
+    @field_validator("tolerance")
+    @classmethod
+    def _is_a_share(cls, value: float) -> float:
+        if not 0 < value < 1:
+            raise ValueError(f"{value:g} is not between 0 and 1; for one percent write 0.01 or 1%")
+        return value
+
+    @property
+    def own_settings(self) -> Recipe:
+        """What the user trains with today."""
+        return Recipe(clip_norm=self.clip_norm)
+
+
+class Options(Method):
+    """The method, plus where and for how long it runs."""
+
+    device: Annotated[str | None, AnyCase] = None
+    out: str | None = None
+    budget: Seconds | None = None
+    hang_timeout: Seconds = 600.0
+    workers: PositiveInt = 1
+    cluster: str | None = None
+
+    @property
+    def method(self) -> Method:
+        return Method(**{name: getattr(self, name) for name in Method.model_fields})

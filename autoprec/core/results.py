@@ -1,0 +1,213 @@
+"""What the commands return. `to_dict()` of a result is its `--json` output."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from autoprec.core.devices import Hardware
+from autoprec.core.findings import Finding
+from autoprec.core.modes import ModeName
+from autoprec.core.options import Method
+from autoprec.core.recipe import Recipe
+from autoprec.core.records import AnyCase, Record, Share
+from autoprec.core.runs import Run
+
+Numerics = Annotated[Literal["native", "emulated"], AnyCase]
+SpeedSource = Annotated[Literal["measured", "estimated"], AnyCase]
+
+
+class Performance(Record):
+    """What one training step costs under a recipe."""
+
+    speed_source: SpeedSource
+    step_ms: float
+    speedup: float | None
+    """Against fp32. None where fp32 cannot run."""
+    speedup_interval: tuple[float, float] | None = None
+    """95% confidence; only for a speed-up that was timed in full."""
+    bound: Annotated[Literal["compute", "memory", "launch"] | None, AnyCase] = None
+    """What limits an estimated step."""
+    memory_bytes: int
+    memory_source: Annotated[Literal["measured", "counted", "estimated"], AnyCase]
+    """By the GPU's allocator, by adding up live tensors, or by that count for a target."""
+    reduced_share: Share
+    """Of the matmul, convolution and attention FLOPs, those in fp16, bf16 or TF32."""
+    fits: bool = True
+    largest_batch: int | None = None
+    """The largest batch estimated to fit the target."""
+
+
+class Candidate(Record):
+    """One mode's row in the table: its best recipe and how that fared."""
+
+    precision: ModeName
+    status: Annotated[
+        Literal[
+            "recommended",
+            "reference",
+            "passed",
+            "failed",
+            "inconclusive",
+            "slower",
+            "untried",
+            "unavailable",
+        ],
+        AnyCase,
+    ]
+    reason: str
+    changes: tuple[str, ...] = ()
+    recipe: Recipe | None = None
+    performance: Performance | None = None
+    gap: float | None = None
+    headroom: float | None = None
+
+
+class Evidence(Record):
+    """What the confirming run and the soak showed for a recipe."""
+
+    seeds: int
+    paired_steps: int
+    soak_steps: int
+    gap: float | None
+    final_loss: float
+    fp32_initial_loss: float
+    fp32_best_loss: float
+    fp32_final_loss: float
+    metric: float | None = None
+    fp32_metric: float | None = None
+    headroom: float | None = None
+    lowest_loss_scale: float | None = None
+    performance: Performance
+
+
+class TrialSummary(Record):
+    """One trial of the Optuna study."""
+
+    number: int
+    recipe: Recipe
+    status: Literal["passed", "failed", "inconclusive"]
+    reason: str
+    gap: float | None = None
+    speedup: float | None = None
+    """Its mode's speed-up."""
+
+
+class Curves(Record):
+    """The runs behind the charts: the recommended recipe's, or else the most telling failure's."""
+
+    reference: Run | None = None
+    candidate: Run | None = None
+    soak: Run | None = None
+
+
+class Result(Record):
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {getattr(self, 'status', '')}>"
+
+
+class TuneResult(Result):
+    status: Literal["recommended", "none", "inconclusive"]
+    summary: str
+    """The recommendation, or why there is none, in a sentence or two."""
+    model: str
+    recipe: Recipe | None = None
+    baseline: str | None = None
+    report: str | None = None
+    study: str | None = None
+    speedup: float | None = None
+    speed_source: SpeedSource
+    numerics: Numerics
+    training_steps: int
+    hardware: Hardware
+    options: Method
+    candidates: tuple[Candidate, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    evidence: Evidence | None = None
+    changes: tuple[str, ...] = ()
+    """What the recipe changes, and why."""
+    shown: tuple[str, ...] = ()
+    """What was and was not shown."""
+    notes: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
+    """How the new baseline differs from the one it replaced."""
+    trials: tuple[TrialSummary, ...] = ()
+    curves: Curves = Field(default=Curves(), exclude=True)
+
+
+class ScannedBatch(Record):
+    """How near one batch of a scan came to overflow."""
+
+    data: Literal["train", "validation"]
+    batch: int
+    peak: float | None
+    module: str | None
+    finite: bool
+
+
+class DiagnoseResult(Result):
+    status: Literal["healthy", "faulty", "inconclusive"]
+    summary: str
+    model: str
+    precision: ModeName
+    numerics: Numerics
+    hardware: Hardware
+    training_steps: int
+    findings: tuple[Finding, ...] = ()
+    fix: Recipe | None = None
+    scanned: tuple[ScannedBatch, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Check(Record):
+    """One gate of one baseline."""
+
+    baseline: str
+    name: str
+    status: Literal["passed", "failed", "inconclusive", "skipped"]
+    saved: float | None = None
+    now: float | None = None
+    limit: float | None = None
+    unit: Literal["share", "times", "bytes", "number"] = "number"
+    bound: Literal["at most", "at least"] = "at most"
+    """Which side of the limit passes."""
+    estimated: bool = False
+    reason: str | None = None
+
+
+class BaselineCheck(Record):
+    """Everything that `check` learned about one baseline."""
+
+    baseline: str
+    status: Literal["passed", "failed", "inconclusive", "error"]
+    precision: ModeName | None = None
+    hardware: str | None = None
+    numerics: Numerics | None = None
+    checks: tuple[Check, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    mend: str | None = None
+    """The command that mends a failure."""
+    error: str | None = None
+    updated: bool = False
+    training_steps: int = 0
+    seconds: float = 0.0
+
+
+class CheckResult(Result):
+    status: Literal["passed", "failed", "inconclusive", "error"]
+    checks: tuple[Check, ...]
+    findings: tuple[Finding, ...]
+    baselines: tuple[BaselineCheck, ...]
+    training_steps: int
+
+
+class JobResult(Record):
+    name: str
+    status: Literal["recommended", "none", "inconclusive", "error"]
+    result: TuneResult | None = None
+    error: str | None = None
+
+
+class SuiteResult(Result):
+    status: Literal["recommended", "none", "inconclusive", "error"]
+    jobs: tuple[JobResult, ...]

@@ -1,0 +1,150 @@
+"""Pass, fail or inconclusive: a pure function of recorded numbers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Literal, NamedTuple
+
+from autoprec.core.records import Record
+from autoprec.core.runs import Run
+
+MIN_HEADROOM = 2.0
+# A gap within this many tolerances may be one seed's bad luck. Real faults start near 16%.
+BORDERLINE = 5.0
+# Evaluating in half shifts a healthy loss too (1.4% for flan-t5-small in bf16).
+OWN_VALIDATION_TOLERANCES = 3.0
+# Half weights lose small updates slowly, which shows in the final loss before the gap.
+HALF_WEIGHTS_LENGTH = 4
+HALF_WEIGHTS_FINAL_LOSS = 0.05
+MIN_LEARNING = 0.005
+BLOW_UP = 10.0
+
+Status = Literal["passed", "failed", "inconclusive"]
+
+
+class Pair(NamedTuple):
+    """Two runs that share initial weights, batches and dropout masks."""
+
+    run: Run
+    reference: Run
+
+
+class Limits(Record):
+    tolerance: float = 0.01
+    metric_tolerance: float = 0.01
+    noise: float = 0.0
+    """The gap between two fp32 runs, where kernels are not deterministic."""
+    hold_final_loss: bool = False
+
+
+class Verdict(Record):
+    status: Status
+    reason: str
+    gap: float | None = None
+    metric_drop: float | None = None
+    borderline: bool = False
+    """Failed so narrowly that more seeds should decide."""
+
+
+def gap(run: Run, reference: Run) -> float:
+    """Mean excess validation loss, as a share of what the reference learned."""
+    excess = [own - other for own, other in zip(run.losses, reference.losses, strict=False)]
+    return fmean(excess[1:]) / reference.progress
+
+
+def learns(reference: Run) -> bool:
+    """Whether the loss fell by more than it wobbles, and by enough to measure a gap against."""
+    start, *later = reference.losses
+    rises = [after - before for before, after in pairwise(later) if after > before]
+    return (
+        reference.weights_moved
+        and reference.progress > MIN_LEARNING * abs(start)
+        and start - median(later) > fmean(rises or [0.0])
+    )
+
+
+def blew_up(run: Run) -> bool:
+    """Whether a run that stayed finite diverged all the same."""
+    ending = median(run.train_losses[-max(1, run.steps // 6) :])
+    return all(
+        last - first > BLOW_UP * abs(first)
+        for first, last in [(run.train_losses[0], ending), (run.losses[0], run.losses[-1])]
+    )
+
+
+def clearly_behind(run: Run, reference: Run, tolerance: float) -> bool:
+    """Whether an unfinished run is so far behind that finishing it would be a waste."""
+    points = len(run.losses) - 1
+    if points < 2 or not learns(reference):
+        return False
+    gap_if_it_caught_up_now = gap(run, reference) * points / (len(reference.losses) - 1)
+    return gap_if_it_caught_up_now > BORDERLINE * tolerance
+
+
+def metric_limit(reference: Run, limits: Limits) -> float:
+    """The allowed drop in the metric: never less than one sample is worth."""
+    return max(limits.metric_tolerance, 1 / max(1, reference.validation_samples))
+
+
+def judge(pairs: Sequence[Pair], limits: Limits) -> Verdict:
+    """The verdict on one recipe, from one paired run per seed. The mean over seeds decides."""
+    for run, _ in pairs:
+        if run.fault and run.fault.kind != "behind":
+            return Verdict(status="failed", reason=run.fault.summary)
+    if obstacle := next(filter(None, map(_obstacle, pairs)), None):
+        return Verdict(status="inconclusive", reason=obstacle)
+
+    mean_gap = fmean(gap(*pair) for pair in pairs)
+    if any(run.fault for run, _ in pairs):
+        return Verdict(status="failed", reason="far behind fp32", gap=mean_gap)
+    drops = [
+        reference.metric - run.metric
+        for run, reference in pairs
+        if run.metric is not None and reference.metric is not None
+    ]
+    drop = fmean(drops) if drops else None
+    excess, reason = max(_excesses(pairs, limits, mean_gap, drop))
+    verdict = Verdict(status="passed", reason="within tolerance", gap=mean_gap, metric_drop=drop)
+    if limits.noise > limits.tolerance and mean_gap <= limits.tolerance + limits.noise:
+        return verdict.replace(
+            status="inconclusive", reason=f"fp32 differs from itself by {limits.noise:.1%}"
+        )
+    if excess <= 1 + 1e-6:  # a drop of exactly one sample must not fail on rounding
+        return verdict
+    return verdict.replace(status="failed", reason=reason, borderline=excess <= BORDERLINE)
+
+
+def _obstacle(pair: Pair) -> str | None:
+    run, reference = pair
+    if reference.fault:
+        return f"fp32: {reference.fault.summary}"
+    if run.fingerprint != reference.fingerprint:
+        return "runs are not repeatable"
+    return None if learns(reference) else "fp32 hardly learns"
+
+
+def _excesses(
+    pairs: Sequence[Pair], limits: Limits, mean_gap: float, drop: float | None
+) -> list[tuple[float, str]]:
+    """Each measure as a multiple of its limit, with what to say if it is the worst."""
+    excesses = [(mean_gap / limits.tolerance, f"{mean_gap:.1%} behind fp32")]
+    if drop is not None:
+        excesses.append(
+            (drop / metric_limit(pairs[0].reference, limits), f"metric down {drop:.2g}")
+        )
+    shifts = [
+        (run.own_validation - run.losses[-1]) / reference.progress
+        for run, reference in pairs
+        if run.own_validation is not None
+    ]
+    if shifts:
+        shift, limit = fmean(shifts), OWN_VALIDATION_TOLERANCES * limits.tolerance
+        excesses.append((shift / limit, f"validates {shift:.1%} worse"))
+    if limits.hold_final_loss:
+        above = fmean(
+            (run.losses[-1] - reference.losses[-1]) / (abs(reference.losses[-1]) or 1.0)
+            for run, reference in pairs
+        )
+        limit = max(HALF_WEIGHTS_FINAL_LOSS, limits.tolerance)
+        excesses.append((above / limit, f"final loss {above:.0%} higher"))
+    return excesses

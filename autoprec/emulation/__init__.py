@@ -1,0 +1,1 @@
+"""A CUDA GPU's arithmetic, reproduced on the CPU."""

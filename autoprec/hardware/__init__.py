@@ -1,0 +1,1 @@
+"""What a device can do: the probe, the GPU catalogue and the speed estimate."""

@@ -1,0 +1,47 @@
+"""Operations on many tensors at once, without a kernel launch for each."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """The real, dense values of a tensor, sharing its memory."""
+    dense = tensor._values() if tensor.is_sparse else tensor
+    return torch.view_as_real(dense) if dense.is_complex() else dense
+
+
+def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """torch takes its fast path only for lists of one device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in map(_values, tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return list(groups.values())
+
+
+def total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The global L2 norm, accumulated in fp32. It is finite only if every value is."""
+    norms = []
+    for group in _by_kind(tensors):
+        if group[0].is_floating_point():
+            dtype = torch.promote_types(group[0].dtype, torch.float32)
+            norms.append(torch.stack(torch._foreach_norm(group, 2, dtype=dtype)).float())
+    if not norms:
+        return torch.zeros(())
+    norm: Tensor = torch.linalg.vector_norm(torch.cat([n.to(norms[0].device) for n in norms]))
+    return norm
+
+
+def multiply_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
+    for group in _by_kind(tensors):
+        if isinstance(factor, Tensor):
+            torch._foreach_mul_(group, factor.to(group[0].device))
+        else:
+            torch._foreach_mul_(group, factor)
+
+
+def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(list(targets), list(sources))

@@ -1,0 +1,1 @@
+"""Plugins for Lightning, transformers and pytest. Each is imported only when used."""

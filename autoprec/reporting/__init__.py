@@ -1,0 +1,1 @@
+"""Results as text, HTML, XML and code. Renders; decides nothing."""

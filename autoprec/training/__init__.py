@@ -1,0 +1,1 @@
+"""A recipe applied to a model and its optimizer: the one training step."""

@@ -1,0 +1,178 @@
+"""A guard for the long run, where short trials cannot see."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from autoprec.core.errors import AutoprecError
+from autoprec.core.modes import FP16_MAX
+from autoprec.core.recipe import Recipe
+from autoprec.instruments.ranges import RangeWatcher
+from autoprec.training.buffers import BufferSnapshot
+from autoprec.training.layout import Layout
+from autoprec.training.saved_step import SavedStep
+from autoprec.training.scaler import Scaler
+from autoprec.workload.randomness import RandomState
+
+_WARNING_HEADROOM = 8.0
+_SPIKE_HISTORY, _SPIKE_MIN_HISTORY = 50, 10
+
+
+class GuardWarning(UserWarning):
+    """Training is heading for a fault, or a faulty step was kept from the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    """Settings for `autoprec.apply(..., guard=Guard(...))`."""
+
+    folder: str | Path = "autoprec-faults"
+    """Where the first faulty step is saved."""
+    spike: float | None = None
+    """Also skip a step whose loss is this many times the recent median."""
+    watch_every: int = 25
+    """Steps between measurements of the headroom to the fp16 limit."""
+
+    def __post_init__(self) -> None:
+        if self.spike is not None and not self.spike > 1:
+            raise AutoprecError(f"spike must be a factor above 1, not {self.spike!r}")
+        if self.watch_every < 1:
+            raise AutoprecError(f"watch_every must be at least 1, not {self.watch_every!r}")
+
+
+@dataclass
+class _Pass:
+    """One batch of the step in progress."""
+
+    random_state: RandomState
+    batch: Any
+    loss: Tensor
+
+
+class Sentry:
+    """A guard at work on one model."""
+
+    def __init__(self, guard: Guard, recipe: Recipe, layout: Layout, scaler: Scaler | None) -> None:
+        self._guard, self._recipe, self._layout, self._scaler = guard, recipe, layout, scaler
+        self._buffers = BufferSnapshot(layout.model)
+        self._step = 1
+        self._faults = 0
+        self._passes: list[_Pass] = []
+        self._batch: Any = None
+        self._random_state: RandomState | None = None
+        self._recent_losses: deque[float] = deque(maxlen=_SPIKE_HISTORY)
+        self._warn_below = _WARNING_HEADROOM
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        if not torch.is_grad_enabled():  # validation
+            yield
+            return
+        if self._random_state is None:
+            self._random_state = RandomState.capture(self._layout.device)
+            if not self._passes:
+                self._buffers.take()
+        if self._recipe.precision.half != "fp16" or (self._step - 1) % self._guard.watch_every:
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            watcher = stack.enter_context(RangeWatcher(self._layout.model))
+            yield
+        self._check_headroom(watcher.peaks())
+
+    def remember_batch(self, batch: Any) -> None:
+        self._batch = batch
+
+    def remember_loss(self, loss: Tensor) -> None:
+        state = self._random_state or RandomState.capture(self._layout.device)
+        self._passes.append(_Pass(state, self._batch, loss.detach()))
+        self._batch = self._random_state = None
+
+    def loss_of_all_ranks(self, loss: Tensor) -> Tensor:
+        """Every rank must reach the same decision, or their weights drift apart."""
+        if _is_distributed():
+            distributed.all_reduce(loss)
+            return loss / distributed.get_world_size()
+        return loss
+
+    def accepts(self, loss: float, gradient_norm: float) -> bool:
+        """Whether the step may reach the weights. If not, its traces are undone."""
+        overflowed = not math.isfinite(gradient_norm)
+        scale = self._scaler.scale if self._scaler else 1.0
+        # The scale is not to blame for a bad forward pass, so it must not pay for one.
+        if self._scaler and math.isfinite(loss):
+            self._scaler.record(overflowed=overflowed)
+        fault = self._fault(loss, overflowed)
+        if fault or overflowed:
+            self._buffers.restore()
+        if fault:
+            self._report(fault, scale)
+        self._passes.clear()
+        self._step += 1
+        return not (fault or overflowed)
+
+    def _fault(self, loss: float, overflowed: bool) -> str | None:
+        if not math.isfinite(loss):
+            return f"the loss is {loss}"
+        if overflowed and not (self._scaler and self._scaler.settings.dynamic):
+            return "the gradients are not finite"
+        if overflowed and self._scaler and self._scaler.collapsed:
+            return f"the loss scale has collapsed to {self._scaler.scale:g}"
+        history = list(self._recent_losses)
+        self._recent_losses.append(loss)  # spikes too, so that a lasting change is accepted
+        if self._guard.spike and len(history) >= _SPIKE_MIN_HISTORY:
+            usual = median(history)
+            if loss - usual > (self._guard.spike - 1) * abs(usual):
+                return f"the loss spiked to {loss:.3g} from about {usual:.3g}"
+        return None
+
+    def _check_headroom(self, peaks: dict[str | None, float]) -> None:
+        module, peak = max(peaks.items(), key=lambda item: item[1], default=(None, 0.0))
+        if peak and (headroom := FP16_MAX / peak) < self._warn_below:
+            self._warn_below = headroom / 2
+            self._warn(
+                f"fp16 values in {module or 'the model'} have reached {peak:,.0f}, "
+                f"leaving {headroom:.1f}x of headroom to the limit of {FP16_MAX:,.0f}"
+            )
+
+    def _report(self, fault: str, scale: float) -> None:
+        self._faults += 1
+        if self._faults == 1:
+            self._warn(f"{fault}; the update was skipped. {self._save(scale)}")
+        elif math.log10(self._faults).is_integer():
+            self._warn(f"{fault}; {self._faults} faulty updates have now been skipped")
+
+    def _save(self, scale: float) -> str:
+        worst = max(self._passes, key=lambda p: p.loss.float().nan_to_num(math.inf).item())
+        rank = f"-rank{distributed.get_rank()}" if _is_distributed() else ""
+        path = Path(self._guard.folder, f"step-{self._step}{rank}.pt")
+        saved = SavedStep(
+            step=self._step,
+            recipe=self._recipe,
+            loss_scale=scale,
+            weights=self._layout.model.state_dict(),
+            batch=worst.batch,
+            random_state=worst.random_state,
+        )
+        try:
+            path = saved.save(path)
+        except AutoprecError as error:  # a full disk must not end the training run
+            return f"The step was not saved: {error}"
+        return f"To find the cause: autoprec diagnose MODEL.py --replay {path}"
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"autoprec, step {self._step}: {message}", GuardWarning, stacklevel=2)
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

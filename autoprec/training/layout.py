@@ -1,0 +1,182 @@
+"""Which dtype each weight is stored in, and which modules run in fp32."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoprec.core.errors import AutoprecError, suggestion
+from autoprec.core.modes import Mode
+from autoprec.core.recipe import Recipe
+from autoprec.workload.batches import TRAINING_FLOATS, cast_floats
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: torch.float32}
+# These take half inputs with fp32 weights by themselves, so they need no casts around them.
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Layout:
+    """The model's half of a recipe. It can be installed before there is an optimizer."""
+
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        self.mode = recipe.precision
+        self.model = model
+        self.compute_dtype = _DTYPES[self.mode.half]
+        self.storage_dtype = self.compute_dtype if self.mode.half_weights else torch.float32
+        self.device = next(model.parameters(), torch.empty(0)).device
+        self._kept = self._modules_in_fp32(recipe.keep_fp32)
+        self.originals: dict[Tensor, Tensor] = {}
+        """In fp16-master, each weight as it was before rounding, until the optimizer takes it."""
+
+    def install(self) -> None:
+        """Cast the weights and wrap the fp32 modules, in place. `state_dict` keys stay the same."""
+        if self.mode is Mode.TF32:
+            allow_tf32(matmul=True, convolution=True)
+        for module in _wrapped_modules(self.model):
+            module.forward = module.forward.args[0]  # type: ignore[attr-defined]
+        for tensor, dtype in self._casts():
+            if self.mode is Mode.FP16_MASTER and tensor.requires_grad:
+                self.originals[tensor] = tensor.data
+            tensor.grad = None
+            tensor.data = tensor.data.to(dtype)
+        for module in self._kept_needing_casts():
+            module.forward = self._in_fp32(module.forward)
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Install the layout for one block, then put back whatever was there."""
+        with ExitStack() as undo:
+
+            def replace(owner: Any, name: str, value: Any) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            for module in _wrapped_modules(self.model):
+                replace(module, "forward", module.forward.args[0])  # type: ignore[attr-defined]
+            for tensor, dtype in self._casts():
+                undo.callback(setattr, tensor, "grad", None)
+                tensor.grad = None
+                replace(tensor, "data", tensor.data.to(dtype))
+            for module in self._kept_needing_casts():
+                replace(module, "forward", self._in_fp32(module.forward))
+            yield
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The context for a forward pass."""
+        with ExitStack() as stack:
+            if self.mode.half:
+                # The fused inference path skips submodules, and with them the casts around them.
+                fast_path = torch.backends.mha.get_fastpath_enabled()
+                stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
+                torch.backends.mha.set_fastpath_enabled(False)
+            if self.mode.autocasts:
+                # Cached casts go stale across an update, and lose gradients after `no_grad`.
+                stack.enter_context(
+                    torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
+                )
+            yield
+
+    def cast(self, batch: Any) -> Any:
+        """The batch with its floating-point tensors in the dtype of the weights."""
+        return cast_floats(batch, self.storage_dtype)
+
+    def _modules_in_fp32(self, names: Iterable[str]) -> set[nn.Module]:
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        kept = set()
+        for name in names:
+            if name not in modules:
+                raise AutoprecError(
+                    f"keep_fp32 names '{name}', which is not a module of this model"
+                    + suggestion(name, modules)
+                )
+            kept.update(modules[name].modules())
+        if self.mode is Mode.FP16_MASTER:
+            kept.update(filter(_is_norm_layer, modules.values()))
+        # A tied weight has one dtype, so all its owners must compute in it.
+        while self.mode.half_weights and (owners := _other_owners(kept, modules.values())):
+            kept.update(inner for owner in owners for inner in owner.modules())
+        return kept
+
+    def _kept_needing_casts(self) -> Iterator[nn.Module]:
+        """The outermost fp32 modules that are ever called."""
+
+        def search(module: nn.Module) -> Iterator[nn.Module]:
+            is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+            if module not in self._kept or is_container:
+                for child in module.children():
+                    yield from search(child)
+            elif not (self.mode.half_weights and type(module) in _BATCH_NORMS):
+                yield module
+
+        return iter(dict.fromkeys(search(self.model)) if self.mode.half else ())
+
+    def _casts(self) -> list[tuple[Tensor, torch.dtype]]:
+        spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
+
+        def dtype_for(tensor: Tensor) -> torch.dtype:
+            if tensor in spared:
+                return torch.float32
+            # A frozen half-precision base, as under LoRA, would only be cast back by autocast.
+            frozen_matrix = (
+                isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim > 1
+            )
+            if frozen_matrix and tensor.dtype == self.compute_dtype:
+                return tensor.dtype
+            return self.storage_dtype
+
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        wanted = ((t, dtype_for(t)) for t in tensors if t.dtype in TRAINING_FLOATS)
+        return [(tensor, dtype) for tensor, dtype in wanted if tensor.dtype != dtype]
+
+    def _in_fp32(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # Under autocast the output stays fp32: casting it back would bring an overflow back.
+        output_dtype = self.storage_dtype if self.mode.half_weights else None
+        wrapper = partial(_forward_in_fp32, forward, self.device.type, output_dtype)
+        return update_wrapper(wrapper, forward, updated=())
+
+
+def allow_tf32(*, matmul: bool, convolution: bool) -> None:
+    # Lightning and Inductor read these two switches, and raise if the newer ones disagree.
+    torch.backends.cuda.matmul.allow_tf32 = matmul
+    torch.backends.cudnn.allow_tf32 = convolution
+
+
+def _forward_in_fp32(
+    forward: Callable[..., Any],
+    device_type: str,
+    output_dtype: torch.dtype | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    args, kwargs = cast_floats((args, kwargs), torch.float32)
+    with torch.autocast(device_type, enabled=False):
+        output = forward(*args, **kwargs)
+    return output if output_dtype is None else cast_floats(output, output_dtype)
+
+
+def _wrapped_modules(model: nn.Module) -> list[nn.Module]:
+    return [m for m in model.modules() if getattr(m.forward, "func", None) is _forward_in_fp32]
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _other_owners(kept: set[nn.Module], modules: Iterable[nn.Module]) -> list[nn.Module]:
+    tensors = {tensor for module in kept for tensor in _own_tensors(module)}
+    return [m for m in modules if m not in kept and not tensors.isdisjoint(_own_tensors(m))]
+
+
+def _is_norm_layer(module: nn.Module) -> bool:
+    """By class name, since libraries define their own (T5LayerNorm, LlamaRMSNorm)."""
+    is_leaf = next(module.children(), None) is None
+    names = (kind.__name__.rstrip("123d") for kind in type(module).__mro__)
+    return is_leaf and any(name.endswith("Norm") for name in names)

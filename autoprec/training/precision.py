@@ -1,0 +1,214 @@
+"""`autoprec.apply`: the one training step, shared by trials, checks and the user's own loop."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from autoprec.core.errors import AutoprecError
+from autoprec.core.modes import Mode
+from autoprec.core.recipe import Recipe, RecipeLike, as_recipe
+from autoprec.instruments import bulk
+from autoprec.training.guard import Guard, Sentry
+from autoprec.training.layout import Layout
+from autoprec.training.scaler import Scaler
+from autoprec.training.updater import Updater
+from autoprec.workload.models import unwrap
+
+
+class Scheduler(Protocol):
+    def step(self) -> None: ...
+
+
+class NoTF32Warning(UserWarning):
+    """tf32 was asked of a device that has none."""
+
+
+class Reading(NamedTuple):
+    """The step in progress, as read back from the device."""
+
+    loss: float
+    gradient_norm: float
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
+
+
+def apply(
+    recipe: RecipeLike,
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    scheduler: Scheduler | None = None,
+    accumulate: int = 1,
+    guard: bool | Guard = False,
+) -> "Precision":
+    """Put a model and its optimizer under a recipe, in place.
+
+    Call it after moving the model to its device and building the optimizer and scheduler, and
+    before DistributedDataParallel, `torch.compile` and `load_state_dict`.
+    """
+    recipe = as_recipe(recipe)
+    if not isinstance(accumulate, int) or accumulate < 1:
+        raise AutoprecError(f"accumulate must be a whole number from 1, not {accumulate!r}")
+    Updater.check(recipe, optimizer)
+    layout = Layout(recipe, unwrap(model))
+    layout.install()
+    return Precision(
+        recipe, layout, optimizer, scheduler=scheduler, accumulate=accumulate, guard=guard
+    )
+
+
+class Precision:
+    """A training step under a recipe.
+
+    Public: `autocast`, `cast`, `backward`, `step`, `loss_scale`, `state_dict`, `load_state_dict`.
+    The rest is for trials and framework plugins, which take the step apart.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        optimizer: Optimizer,
+        *,
+        scheduler: Scheduler | None = None,
+        accumulate: int = 1,
+        guard: bool | Guard = False,
+    ) -> None:
+        if recipe.precision is Mode.TF32 and not _has_tf32(layout.device):
+            message = f"{layout.device} has no TF32, so this recipe runs as fp32"
+            warnings.warn(message, NoTF32Warning, stacklevel=3)
+        self.recipe = recipe
+        self.layout = layout
+        self.updater = Updater(recipe, layout, optimizer)
+        self.scaler = Scaler(recipe.loss_scale) if recipe.loss_scale else None
+        settings = Guard() if guard is True else guard
+        self.sentry = Sentry(settings, recipe, layout, self.scaler) if settings else None
+        # A plateau scheduler needs a validation result, so stepping it stays with the caller.
+        self._scheduler = None if isinstance(scheduler, ReduceLROnPlateau) else scheduler
+        self._accumulate = accumulate
+        self._losses: list[Tensor] = []
+        self._unscaled = False
+        self._norm: Tensor | None = None
+        self._reading: Reading | None = None
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scaler.scale if self.scaler else 1.0
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The context for the forward pass and the loss."""
+        with self.sentry.forward() if self.sentry else nullcontext(), self.layout.autocast():
+            yield
+
+    def cast(self, batch: Any) -> Any:
+        """The batch with its floating-point tensors in the dtype of the weights."""
+        if self.sentry:
+            self.sentry.remember_batch(batch)
+        return self.layout.cast(batch)
+
+    def backward(self, loss: Tensor) -> None:
+        """Backpropagate the loss, scaled and divided among the accumulated batches."""
+        self.scale(loss).backward()
+
+    def step(self) -> bool:
+        """Unscale, clip, step, schedule and zero the gradients.
+
+        Returns False if no update was made: it was skipped, or batches are still accumulating.
+        """
+        if not self._losses:
+            raise AutoprecError("step() needs a backward() through the same object first")
+        if len(self._losses) < self._accumulate:
+            return False
+        accepted = self._accepts()
+        if accepted:
+            self.update()
+        self.clear()
+        return accepted
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to save beside the model, optimizer and scheduler. Loads with `weights_only`."""
+        return {
+            "precision": self.recipe.precision.value,
+            "updater": self.updater.state_dict(),
+            "scaler": self.scaler.state_dict() if self.scaler else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["precision"] != self.recipe.precision:
+            raise AutoprecError(
+                f"this state was saved in {state['precision']}, not {self.recipe.precision}"
+            )
+        self.updater.load_state_dict(state["updater"])
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Count the loss toward this step, and return what to backpropagate."""
+        self._losses.append(loss.detach())
+        if self.sentry:
+            self.sentry.remember_loss(loss)
+        factor = self.loss_scale / self._accumulate
+        return loss if factor == 1 else loss.float() * factor
+
+    def unscale(self) -> None:
+        """Bring the gradients to their true size, once per step."""
+        if not self._unscaled:
+            gradients = self.updater.gradients()
+            if self.loss_scale != 1:
+                bulk.multiply_(gradients, 1 / self.loss_scale)
+            self._unscaled = True
+
+    def read(self) -> Reading:
+        """The loss and the gradient norm: the step's only synchronisation with the device."""
+        if self._reading is None:
+            norm = self._gradient_norm()
+            loss = torch.stack([loss.float().reshape(()) for loss in self._losses]).mean()
+            if self.sentry:
+                loss = self.sentry.loss_of_all_ranks(loss)
+            self._reading = Reading(*torch.stack([loss, norm.to(loss.device)]).tolist())
+        return self._reading
+
+    def update(self) -> None:
+        """Clip, step and schedule, whatever the gradients hold."""
+        self.unscale()
+        if self.recipe.clip_norm is not None:
+            shrink = self.recipe.clip_norm / (self._gradient_norm() + 1e-6)
+            bulk.multiply_(self.updater.gradients(), shrink.clamp(max=1.0))
+        self.updater.step()
+        if self._scheduler:
+            self._scheduler.step()
+
+    def clear(self) -> None:
+        """Forget the step in progress."""
+        self.updater.zero_grad()
+        self._losses.clear()
+        self._unscaled, self._norm, self._reading = False, None, None
+
+    def _gradient_norm(self) -> Tensor:
+        if self._norm is None:
+            self.unscale()
+            self._norm = bulk.total_norm(self.updater.gradients())
+        return self._norm
+
+    def _accepts(self) -> bool:
+        if self.sentry:
+            return self.sentry.accepts(*self.read())
+        if self.scaler is None:
+            return True
+        finite = math.isfinite(self.read().gradient_norm)
+        self.scaler.record(overflowed=not finite)
+        return finite
+
+
+def _has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,0 +1,175 @@
+"""The optimizer's half of a recipe: master weights, eps, amsgrad and the learning rate."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoprec.core.errors import AutoprecError
+from autoprec.core.modes import Mode
+from autoprec.core.recipe import Knob, Recipe
+from autoprec.instruments import bulk
+from autoprec.training.layout import Layout
+
+Group = dict[str, Any]
+
+
+def missing_knobs(optimizer: Optimizer) -> list[Knob]:
+    """The knobs that this optimizer does not have."""
+    groups = optimizer.param_groups
+    keys: dict[Knob, str] = {
+        "eps": "eps",
+        "amsgrad": "amsgrad",
+        "lr_scale": "lr",
+        "warmup_steps": "lr",
+    }
+    return [
+        knob
+        for knob, key in keys.items()
+        if not any(isinstance(group.get(key), int | float | Tensor) for group in groups)
+    ]
+
+
+class Updater:
+    """Steps an optimizer under a recipe.
+
+    The recipe's settings are in the parameter groups only while the optimizer steps. So a
+    scheduler never sees them, and a checkpoint cannot bring them back to be applied twice.
+    """
+
+    def __init__(self, recipe: Recipe, layout: Layout, optimizer: Optimizer) -> None:
+        self.recipe = recipe
+        self.optimizer = optimizer
+        self.updates = 0
+        self._weights_of_masters: dict[Tensor, Tensor] = {}
+        if recipe.precision is Mode.FP16_MASTER:
+            self._switch_to_master_weights(layout)
+        for parameter in self.parameters:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if key != "step" and isinstance(value, Tensor) and value.is_floating_point():
+                    state[key] = value.to(parameter.dtype)
+
+    @staticmethod
+    def check(recipe: Recipe, optimizer: Optimizer) -> None:
+        """Refuse a recipe that this optimizer would silently ignore."""
+        name = type(optimizer).__name__
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise AutoprecError(
+                f"{name} re-evaluates the loss in a closure, which is not supported"
+            )
+        if ignored := set(missing_knobs(optimizer)) & set(recipe.differences(Recipe())):
+            raise AutoprecError(f"the recipe sets {min(ignored)}, but {name} has no such setting")
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def gradients(self) -> list[Tensor]:
+        """The gradients that the optimizer will use."""
+        for master, weight in self._weights_of_masters.items():
+            if weight.grad is not None:
+                master.grad, weight.grad = weight.grad.float(), None
+        return [p.grad for p in self.parameters if p.grad is not None]
+
+    def step(self) -> None:
+        with self._recipe_settings():
+            self.optimizer.step()
+        self.updates += 1
+        bulk.copy_(list(self._weights_of_masters.values()), list(self._weights_of_masters))
+
+    def zero_grad(self) -> None:
+        for tensor in (*self.parameters, *self._weights_of_masters.values()):
+            tensor.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "masters": [m.detach() for m in self._weights_of_masters]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        bulk.copy_(list(self._weights_of_masters), state["masters"])
+
+    def _switch_to_master_weights(self, layout: Layout) -> None:
+        for group in self.optimizer.param_groups:
+            for index, weight in enumerate(group["params"]):
+                if weight.dtype != torch.float16 or not weight.requires_grad:
+                    continue
+                exact = layout.originals.get(weight, weight.data)
+                master = nn.Parameter(exact.to(weight.device, torch.float32))
+                group["params"][index] = master
+                self._weights_of_masters[master] = weight
+                if weight in self.optimizer.state:
+                    self.optimizer.state[master] = self.optimizer.state.pop(weight)
+        layout.originals.clear()
+        self._follow_loaded_weights()
+        layout.model.register_load_state_dict_post_hook(_LoadHook(self))
+
+    @torch.no_grad()
+    def _follow_loaded_weights(self) -> None:
+        """A master that no longer rounds to its weight is stale."""
+        for master, weight in self._weights_of_masters.items():
+            master.copy_(torch.where(master.half() == weight, master, weight))
+
+    @contextmanager
+    def _recipe_settings(self) -> Iterator[None]:
+        recipe, groups = self.recipe, self.optimizer.param_groups
+        warmed = min(1.0, (self.updates + 1) / max(1, recipe.warmup_steps))
+        own: list[tuple[Group, Group]] = []
+        fp32_remainders: list[Group] = []
+
+        def override(group: Group, **settings: Any) -> None:
+            own.append((group, {key: group[key] for key in settings}))
+            group.update(settings)
+
+        for group in groups:
+            if recipe.lr_scale * warmed != 1 and group.get("lr") is not None:
+                override(group, lr=group["lr"] * recipe.lr_scale * warmed)
+            if recipe.amsgrad and "amsgrad" in group:
+                override(group, amsgrad=True)
+                self._start_amsgrad_state(group)
+            if recipe.eps is not None and isinstance(group.get("eps"), int | float):
+                half = [p for p in group["params"] if self._is_stored_in_half(p)]
+                if not recipe.precision.half_weights or len(half) == len(group["params"]):
+                    override(group, eps=recipe.eps)
+                elif half:
+                    rest = [p for p in group["params"] if not self._is_stored_in_half(p)]
+                    fp32_remainders.append(group | {"params": rest})
+                    override(group, eps=recipe.eps, params=half)
+        count = len(groups)
+        groups += fp32_remainders
+        try:
+            yield
+        finally:
+            del groups[count:]
+            for group, settings in own:
+                group.update(settings)
+
+    def _is_stored_in_half(self, parameter: Tensor) -> bool:
+        return parameter in self._weights_of_masters or parameter.element_size() == 2
+
+    def _start_amsgrad_state(self, group: Group) -> None:
+        """State that was built without amsgrad lacks its running maximum."""
+        for parameter in group["params"]:
+            state = self.optimizer.state.get(parameter, {})
+            if "exp_avg_sq" in state and "max_exp_avg_sq" not in state:
+                state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
+
+
+class _LoadHook:
+    """Tells the updater of loaded weights. A copy of the model (an EMA, a pickle) tells nobody."""
+
+    def __init__(self, updater: Updater | None = None) -> None:
+        self._updater = weakref.ref(updater) if updater else None
+
+    def __call__(self, module: nn.Module, incompatible_keys: Any) -> None:
+        if self._updater and (updater := self._updater()):
+            updater._follow_loaded_weights()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()

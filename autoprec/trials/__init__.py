@@ -1,0 +1,1 @@
+"""Short training runs, their timing, and the processes that carry them out."""
