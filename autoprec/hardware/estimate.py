@@ -1,0 +1,109 @@
+"""A counted step's time and memory on a GPU from the catalogue: a roofline and a launch queue."""
+
+import math
+from typing import Literal
+
+from autoprec.core.census import Arithmetic, Census, Kernel
+from autoprec.core.records import Record
+from autoprec.hardware.catalogue import Gpu
+
+Bound = Literal["compute", "memory", "launch"]
+
+# Of the fp32 peak. Large matmuls that users report on five cards of gpus.csv reach 0.51-0.78.
+_PLAIN_EFFICIENCY = 0.7
+# Of a Tensor Core peak. Large matmuls reach 0.65 and up (gpus.csv), but few layers are large enough
+# to keep Tensor Cores fed. An assumption.
+_TENSOR_CORE_EFFICIENCY = 0.5
+# Of the fp32 rate, for bf16 before Ampere: users report 0.60 on a T4 and 0.73 on a V100S.
+_EMULATED_BF16 = 0.65
+# Of the fp32 rate, for fp64: 1/2 on the P100, V100, A100, H100 and B200, at most 1/32 on the rest.
+_FP64_CHIPS = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
+# Of the published bandwidth: the usual result of a streaming copy. An assumption.
+_BANDWIDTH_EFFICIENCY = 0.8
+# Assumed orders of magnitude for eager PyTorch: the host's time for one op (Python, autograd and
+# one launch), for each further launch from C++, and the shortest that a kernel occupies the GPU.
+_OP_SECONDS = 10e-6
+_LAUNCH_SECONDS = 4e-6
+_SHORTEST_KERNEL_SECONDS = 2e-6
+# Of nominal memory: a T4 offers about 15 of 16 GiB and an L4 22.5 of 24 (gpus.csv).
+_USABLE_MEMORY = 0.9375
+# Assumed: the CUDA context with its libraries, then fragmentation and workspaces.
+_CONTEXT_BYTES = 2**29
+_ALLOCATOR_SLACK = 1.1
+
+
+class Estimate(Record):
+    step_ms: float
+    bound: Bound
+    """Where most of the time goes."""
+    memory_bytes: int
+    """Live tensors at their peak, as `torch.cuda.max_memory_allocated` would count them."""
+    fits: bool
+    """With room for the CUDA context and the allocator's slack."""
+    largest_batch: int
+    """0 if not even one sample fits."""
+
+
+def estimate(census: Census, gpu: Gpu) -> Estimate:
+    costs = [_device_time(kernel, gpu) for kernel in census.kernels]
+    seconds = _step_seconds(census.kernels, [time for time, _ in costs])
+    spent: dict[Bound, float] = {"launch": 0.0, "compute": 0.0, "memory": 0.0}
+    for time, bound in costs:
+        spent[bound] += time
+    busy = sum(spent.values())
+    spent["launch"] += seconds - busy
+    # When the host is the slower of the two, faster kernels would change nothing.
+    starved = sum(map(_host_time, census.kernels)) >= busy
+    room = (gpu.memory_gib * 2**30 * _USABLE_MEMORY - _CONTEXT_BYTES) / _ALLOCATOR_SLACK
+    return Estimate(
+        step_ms=seconds * 1e3,
+        bound="launch" if starved else max(spent, key=spent.__getitem__),
+        memory_bytes=census.peak_bytes,
+        fits=census.peak_bytes <= room,
+        largest_batch=_largest_batch(census, room),
+    )
+
+
+def _flops_per_second(gpu: Gpu, arithmetic: Arithmetic) -> float:
+    tensor_cores = {"tf32": gpu.tf32_tflops, "fp16": gpu.fp16_tflops, "bf16": gpu.bf16_tflops}
+    if peak := tensor_cores.get(arithmetic):
+        # On GeForce cards the TF32 peak equals the fp32 peak, and TF32 is not the slower for it.
+        return 1e12 * max(peak * _TENSOR_CORE_EFFICIENCY, gpu.fp32_tflops * _PLAIN_EFFICIENCY)
+    # Without Tensor Cores, PyTorch multiplies fp16 matrices in fp32 arithmetic.
+    shares = {"bf16": _EMULATED_BF16, "fp64": 1 / 2 if gpu.capability in _FP64_CHIPS else 1 / 32}
+    return 1e12 * gpu.fp32_tflops * _PLAIN_EFFICIENCY * shares.get(arithmetic, 1.0)
+
+
+def _device_time(kernel: Kernel, gpu: Gpu) -> tuple[float, Bound]:
+    limits: list[tuple[float, Bound]] = [
+        (kernel.flops.total / _flops_per_second(gpu, kernel.arithmetic), "compute"),
+        (kernel.traffic.total / (gpu.memory_gb_s * 1e9 * _BANDWIDTH_EFFICIENCY), "memory"),
+        (kernel.launches * _SHORTEST_KERNEL_SECONDS, "launch"),
+    ]
+    return max(limits)
+
+
+def _host_time(kernel: Kernel) -> float:
+    return _OP_SECONDS + (kernel.launches - 1) * _LAUNCH_SECONDS
+
+
+def _step_seconds(kernels: tuple[Kernel, ...], device_times: list[float]) -> float:
+    """The host queues work ahead of the GPU, and loses that lead whenever it waits for a result."""
+    steps = list(zip(kernels, device_times, strict=True))
+    last_wait = max((index for index, kernel in enumerate(kernels) if kernel.waits), default=None)
+    if last_wait is None:
+        return max(sum(map(_host_time, kernels)), sum(device_times))
+    host = device = 0.0
+    # Steps repeat, so go once round from a moment when the queue is known to be empty.
+    for kernel, time in steps[last_wait + 1 :] + steps[: last_wait + 1]:
+        queued = host + _host_time(kernel)
+        device = max(max(device, host + _OP_SECONDS) + time, queued)
+        host = device if kernel.waits else queued
+    return device
+
+
+def _largest_batch(census: Census, room: float) -> int:
+    if any(size.fixed > room for size in census.live_bytes):
+        return 0
+    growth = [(room - size.fixed) / size.batched for size in census.live_bytes if size.batched]
+    return math.floor(census.batch_size * min(growth, default=1))

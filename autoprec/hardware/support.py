@@ -1,0 +1,55 @@
+"""Which modes a device supports, and why."""
+
+import re
+
+from autoprec.core.devices import Support
+from autoprec.core.modes import Mode
+
+Capability = tuple[int, int]
+
+# TU116 and TU117 report compute capability 7.5 like the T4, but were built without Tensor Cores.
+_SMALL_TURING = re.compile(r"\b(GTX ?16\d\d|MX ?[45]50|T(400|500|550|600|1000|1200|2000))\b", re.I)
+
+
+def by_mode(*, fp16: Support, bf16: Support, tf32: Support = "unavailable") -> dict[Mode, Support]:
+    """Every mode's support, from that of the three formats. fp32 is the yardstick."""
+    formats: dict[str, Support] = {
+        "fp32": "unaccelerated",
+        "tf32": tf32,
+        "fp16": fp16,
+        "bf16": bf16,
+    }
+    return {mode: formats[mode.half or mode.value] for mode in Mode}
+
+
+def faster_if(has_units: bool) -> Support:
+    return "accelerated" if has_units else "unaccelerated"
+
+
+def has_tensor_cores(name: str, capability: Capability) -> bool:
+    return capability >= (7, 0) and not (capability == (7, 5) and _SMALL_TURING.search(name))
+
+
+def nvidia_modes(name: str, capability: Capability) -> dict[Mode, Support]:
+    ampere = capability >= (8, 0)
+    return by_mode(
+        fp16=faster_if(has_tensor_cores(name, capability)),
+        bf16=faster_if(ampere),
+        tf32="accelerated" if ampere else "unavailable",
+    )
+
+
+def nvidia_notes(name: str, capability: Capability) -> tuple[str, ...]:
+    if capability >= (8, 0):
+        return (f"The {name} has Tensor Cores for fp16, bf16 and TF32.",)
+    before_ampere = (
+        "Native bf16 and TF32 need compute capability 8.0: "
+        "here bf16 arithmetic is emulated and slower than fp32, and there is no TF32."
+    )
+    if has_tensor_cores(name, capability):
+        return f"The {name} has Tensor Cores for fp16 only.", before_ampere
+    return (
+        f"The {name} has no Tensor Cores, so fp16 saves memory and memory traffic "
+        "but no arithmetic.",
+        before_ampere,
+    )
