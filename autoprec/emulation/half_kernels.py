@@ -1,0 +1,75 @@
+"""Half-precision kernels that work as CUDA's do: read half, compute in fp32, round once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocast
+from autoprec.emulation.dropout import fused_dropout
+from autoprec.emulation.overrides import COMPOSITE, Kernel, Override
+
+_PRODUCTS = (
+    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"),
+    *("convolution", "convolution_backward"),
+)
+# The CPU's kernels for these keep running sums in half: 5,000 ones come to 256 in bf16.
+_SUMMED_IN_HALF = ("embedding_dense_backward", "nll_loss_forward", "nll_loss2d_forward")
+_MISSING_IN_HALF = (
+    *("avg_pool3d", "avg_pool3d_backward"),
+    *("_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward"),
+    *("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"),
+)
+# These return fp32 statistics after their result, and their backward ops take them back.
+_WITH_STATISTICS = (
+    "native_layer_norm",
+    "native_group_norm",
+    "_scaled_dot_product_flash_attention_for_cpu",
+)
+
+
+def half_overrides() -> Iterator[Override]:
+    for name in (*_PRODUCTS, *_SUMMED_IN_HALF, *_MISSING_IN_HALF, "native_dropout"):
+        yield Override(name, "CPU", _rounded_once)
+    for name in _WITH_STATISTICS:
+        yield Override(name, "CPU", _keeping_statistics)
+        yield Override(f"{name}_backward", "CPU", _taking_statistics)
+    yield Override("dropout", COMPOSITE, _dropout)
+
+
+def _in_fp32(native: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with without_autocast():  # which would turn the kernel's inner ops back to half
+        return native(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+
+
+def _all_half(args: tuple[Any, ...]) -> bool:
+    """False for mixed operands too, which leaves torch to raise its own error."""
+    dtype = args[0].dtype
+    return dtype in HALVES and all(other == dtype for other in float_dtypes(args))
+
+
+def _rounded_once(native: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    if not _all_half(args):
+        return native(*args, **kwargs)
+    return cast(_in_fp32(native, args, kwargs), args[0].dtype)
+
+
+def _keeping_statistics(native: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    if not _all_half(args):
+        return native(*args, **kwargs)
+    result, *statistics = _in_fp32(native, args, kwargs)
+    return cast(result, args[0].dtype), *statistics
+
+
+def _taking_statistics(native: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    if args[0].dtype not in HALVES:
+        return native(*args, **kwargs)
+    return cast(_in_fp32(native, args, kwargs), args[0].dtype)
+
+
+def _dropout(native: Kernel, values: Tensor, p: float, train: bool) -> Any:
+    # The CPU's rounds 1 / (1 - p) to half, which in bf16 shrinks every value by up to 0.4%.
+    if values.dtype in HALVES:
+        return fused_dropout(native, values, p, train)
+    return native(values, p, train)

@@ -1,0 +1,57 @@
+"""cuDNN's RNNs, approximated: rounded on the way in and out, and fp32 in between."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocast
+from autoprec.emulation.overrides import COMPOSITE, Kernel, Override
+from autoprec.emulation.tf32 import round_to_tf32, tf32_allowed
+
+RNNS = tuple(
+    f"{kind}.{form}"
+    for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("input", "data")
+)
+
+
+def half_rnn_overrides() -> Iterator[Override]:
+    return (Override(name, COMPOSITE, _in_half) for name in RNNS)
+
+
+def tf32_rnn_overrides() -> Iterator[Override]:
+    return (Override(name, COMPOSITE, _in_tf32) for name in RNNS)
+
+
+def _in_half(native: Kernel, /, *args: Any) -> Any:
+    dtypes = set(float_dtypes(args))
+    if torch.is_autocast_enabled("cpu") and torch.float64 not in dtypes:
+        half = torch.get_autocast_dtype("cpu")
+    elif len(dtypes) == 1 and args[0].dtype in HALVES:
+        half = args[0].dtype
+    else:
+        return native(*args)
+    with without_autocast():
+        return cast(native(*cast(cast(args, half), torch.float32)), half)
+
+
+def _in_tf32(native: Kernel, /, *args: Any) -> Any:
+    if not tf32_allowed("rnn") or set(float_dtypes(args)) != {torch.float32}:
+        return native(*args)
+    position = 2 if isinstance(args[3], bool) else 3  # packed sequences have one more argument
+    weights = [_RoundToTF32.apply(w) if w.ndim > 1 else w for w in args[position]]
+    return native(_RoundToTF32.apply(args[0]), *args[1:position], weights, *args[position + 1 :])
+
+
+class _RoundToTF32(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, values: Tensor) -> Tensor:
+        # A tracer would take the integer arithmetic for part of the model.
+        with torch._C._DisableTorchDispatch():
+            return round_to_tf32(values)
+
+    @staticmethod
+    def backward(_context: Any, gradient: Tensor) -> Tensor:
+        return gradient
