@@ -32,6 +32,10 @@ class Kernel(NamedTuple):
     flops: Size = Size()
     """Of matmul, convolution, attention and RNN work; zero for every other op."""
     arithmetic: Arithmetic = "fp32"
+    winograd: bool = False
+    """A 3x3 convolution that Winograd's algorithm can do with fewer multiplications."""
+    in_update: bool = False
+    """Its FLOPs are the optimizer's (Muon, Shampoo), whose dtype no precision mode decides."""
     launches: int = 1
     """An op over a list of tensors, or over an RNN's time steps, needs several."""
     waits: bool = False
@@ -47,13 +51,16 @@ class Census(Record):
 
     @property
     def flops(self) -> float:
-        return sum(kernel.flops.total for kernel in self.kernels)
+        """Of the forward and backward passes."""
+        return sum(kernel.flops.total for kernel in self.kernels if not kernel.in_update)
 
     @property
     def reduced_share(self) -> float:
-        """The share of `flops`, forward and backward, in fp16, bf16 or TF32."""
+        """The share of `flops` in fp16, bf16 or TF32."""
         reduced = (k for k in self.kernels if k.arithmetic in ("fp16", "bf16", "tf32"))
-        return sum(kernel.flops.total for kernel in reduced) / (self.flops or 1)
+        return sum(kernel.flops.total for kernel in reduced if not kernel.in_update) / (
+            self.flops or 1
+        )
 
     @property
     def peak_bytes(self) -> int:

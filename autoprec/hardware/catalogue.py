@@ -108,6 +108,10 @@ def _nearest(name: str) -> list[Gpu]:
 
     def likeness(gpu: Gpu) -> float:
         shared = [word for word in asked & _words(gpu.name) if not _DETAIL.fullmatch(word)]
-        return len(shared) + SequenceMatcher(None, compact, gpu.id).ratio()
+        return (
+            len(shared)
+            + compact.startswith(gpu.id)
+            + SequenceMatcher(None, compact, gpu.id).ratio()
+        )
 
     return sorted(all_gpus(), key=likeness, reverse=True)[:3]

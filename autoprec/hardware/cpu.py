@@ -28,7 +28,7 @@ _KEPT_BY_LIMIT = {
     **dict.fromkeys(("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2"), 0),
     **dict.fromkeys(("AVX512_CORE", "AVX512_CORE_VNNI"), 0),
     "AVX512_CORE_BF16": 1,
-    **dict.fromkeys(("AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2_512"), 2),
+    **dict.fromkeys(("AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2", "AVX10_2_512"), 2),
     **dict.fromkeys(("AVX512_CORE_AMX", "AVX10_1_512_AMX"), 3),
 }
 

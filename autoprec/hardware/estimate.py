@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from autoprec.core.census import Arithmetic, Census, Kernel
+from autoprec.core.census import Census, Kernel
 from autoprec.core.records import Record
 from autoprec.hardware.catalogue import Gpu
 
@@ -16,12 +16,15 @@ _PLAIN_EFFICIENCY = 0.7
 _TENSOR_CORE_EFFICIENCY = 0.5
 # Of the fp32 rate, for bf16 before Ampere: users report 0.60 on a T4 and 0.73 on a V100S.
 _EMULATED_BF16 = 0.65
-# Of the fp32 rate, for fp64: 1/2 on the P100, V100, A100, H100 and B200, at most 1/32 on the rest.
+# Without Tensor Cores, cuDNN can do a 3x3 convolution by Winograd's F(2x2, 3x3): 16 multiplications
+# for 36. Leaving that out makes fp32 look slow, and so overstates what Tensor Cores gain.
+_WINOGRAD_GAIN = 36 / 16
+# fp64 runs at half the fp32 rate on the P100, V100, A100, H100 and B200, at most 1/32 elsewhere.
 _FP64_CHIPS = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 # Of the published bandwidth: the usual result of a streaming copy. An assumption.
 _BANDWIDTH_EFFICIENCY = 0.8
-# Assumed orders of magnitude for eager PyTorch: the host's time for one op (Python, autograd and
-# one launch), for each further launch from C++, and the shortest that a kernel occupies the GPU.
+# The host's time for one eager op (Python, autograd and a launch; 5-25 us is commonly quoted), for
+# each further launch from C++, and the shortest that a kernel occupies the GPU. All assumptions.
 _OP_SECONDS = 10e-6
 _LAUNCH_SECONDS = 4e-6
 _SHORTEST_KERNEL_SECONDS = 2e-6
@@ -64,19 +67,22 @@ def estimate(census: Census, gpu: Gpu) -> Estimate:
     )
 
 
-def _flops_per_second(gpu: Gpu, arithmetic: Arithmetic) -> float:
-    tensor_cores = {"tf32": gpu.tf32_tflops, "fp16": gpu.fp16_tflops, "bf16": gpu.bf16_tflops}
-    if peak := tensor_cores.get(arithmetic):
-        # On GeForce cards the TF32 peak equals the fp32 peak, and TF32 is not the slower for it.
-        return 1e12 * max(peak * _TENSOR_CORE_EFFICIENCY, gpu.fp32_tflops * _PLAIN_EFFICIENCY)
-    # Without Tensor Cores, PyTorch multiplies fp16 matrices in fp32 arithmetic.
-    shares = {"bf16": _EMULATED_BF16, "fp64": 1 / 2 if gpu.capability in _FP64_CHIPS else 1 / 32}
-    return 1e12 * gpu.fp32_tflops * _PLAIN_EFFICIENCY * shares.get(arithmetic, 1.0)
+def _flops_per_second(kernel: Kernel, gpu: Gpu) -> float:
+    plain = 1e12 * gpu.fp32_tflops * _PLAIN_EFFICIENCY
+    if kernel.arithmetic == "fp64":
+        return plain / (2 if gpu.capability in _FP64_CHIPS else 32)
+    if kernel.arithmetic == "bf16" and gpu.bf16_tflops is None:
+        return plain * _EMULATED_BF16
+    # Without Tensor Cores, PyTorch multiplies fp16 matrices in fp32 arithmetic. With them, the
+    # libraries may still pick a plain kernel: on GeForce cards TF32's peak equals fp32's.
+    peaks = {"tf32": gpu.tf32_tflops, "fp16": gpu.fp16_tflops, "bf16": gpu.bf16_tflops}
+    tensor_cores = 1e12 * (peaks.get(kernel.arithmetic) or 0) * _TENSOR_CORE_EFFICIENCY
+    return max(tensor_cores, plain * (_WINOGRAD_GAIN if kernel.winograd else 1))
 
 
 def _device_time(kernel: Kernel, gpu: Gpu) -> tuple[float, Bound]:
     limits: list[tuple[float, Bound]] = [
-        (kernel.flops.total / _flops_per_second(gpu, kernel.arithmetic), "compute"),
+        (kernel.flops.total / _flops_per_second(kernel, gpu), "compute"),
         (kernel.traffic.total / (gpu.memory_gb_s * 1e9 * _BANDWIDTH_EFFICIENCY), "memory"),
         (kernel.launches * _SHORTEST_KERNEL_SECONDS, "launch"),
     ]

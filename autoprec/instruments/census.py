@@ -31,6 +31,8 @@ def count_step(
 
     `tf32`: the card has TF32, so fp32 work counts as TF32 where torch's switches allow it.
     `like_cuda`: the step runs on the CPU, but is counted as CUDA would run it.
+
+    Any other work that only a first step does is counted, so get it done beforehand.
     """
     counter = Counter(model, tf32=tf32)
     stepped = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -41,7 +43,7 @@ def count_step(
     with ExitStack() as stack:
         stack.enter_context(_following(optimizer, counter))
         if like_cuda:
-            stack.enter_context(counting_like_cuda(counter, model, optimizer))
+            stack.enter_context(counting_like_cuda(counter, optimizer))
         with counter:
             loss = forward()
             counter.phase = "backward"

@@ -12,7 +12,7 @@ from autoprec.core.census import Kernel, Size
 from autoprec.instruments.flops import Product, product_of
 from autoprec.instruments.live_memory import Block, LiveMemory
 from autoprec.instruments.ops import computes_values, op_name
-from autoprec.instruments.traffic import accesses, dense_parts, launches
+from autoprec.instruments.traffic import accesses, dense_parts, distinct_bytes, launches
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -22,7 +22,7 @@ _WAITS = frozenset({"_local_scalar_dense", "nonzero", "masked_select", "equal", 
 
 class Counter(TorchDispatchMode):
     def __init__(self, model: nn.Module, *, tf32: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.phase: Phase = "forward"
         self.in_optimizer = False
         self.kernels: list[Kernel] = []
@@ -40,10 +40,7 @@ class Counter(TorchDispatchMode):
     ) -> Any:
         result = op(*args, **(kwargs or {}))
         node = torch._C._current_autograd_node()
-        recomputing = torch.is_grad_enabled()  # a checkpoint's forward pass, inside some node
-        if not self._muted and (
-            node is None or recomputing or node._sequence_nr() not in self._muted_nodes
-        ):
+        if not self._muted and (node is None or node._sequence_nr() not in self._muted_nodes):
             self._count(op, args, kwargs or {}, result)
         return result
 
@@ -69,8 +66,9 @@ class Counter(TorchDispatchMode):
         *,
         launches: int = 1,
         waits: bool = False,
+        reread: int = 0,
     ) -> None:
-        traffic = {False: 0.0, True: 0.0}
+        traffic = {False: float(reread), True: 0.0}
         for tensor, nbytes in moved:
             if tensor.device == self._device:
                 traffic[self._block(tensor).batched] += nbytes
@@ -79,6 +77,8 @@ class Counter(TorchDispatchMode):
             kernel = kernel._replace(
                 flops=Size(batched=product.flops) if traffic[True] else Size(product.flops),
                 arithmetic=product.arithmetic(has_tf32=self._tf32),
+                winograd=product.winograd,
+                in_update=self.phase == "update",
             )
         self.kernels.append(kernel)
 
@@ -88,9 +88,11 @@ class Counter(TorchDispatchMode):
             return
         sources = [self._block(tensor) for tensor in inputs]
         name = op_name(op)
+        waits = name in _WAITS or (name == "_to_copy" and not outputs)
         # An optimizer's step counts stay on the host, so reading one makes nobody wait.
         host_only = self.in_optimizer and name == "_local_scalar_dense"
-        is_kernel = computes_values(op) and not host_only
+        writes = bool(outputs) or op._schema.is_mutable
+        is_kernel = computes_values(op) and (writes or waits) and not host_only
         for tensor in outputs:
             if not self.memory.find(tensor):
                 block = self.memory.add(tensor, batched=self._grows(tensor, inputs, sources))
@@ -103,7 +105,7 @@ class Counter(TorchDispatchMode):
                 accesses(op, args, kwargs, result),
                 product_of(name, args, result),
                 launches=launches(op, args, result),
-                waits=name in _WAITS or (name == "_to_copy" and not outputs),
+                waits=waits,
             )
 
     def _block(self, tensor: Tensor) -> Block:
@@ -124,8 +126,8 @@ class Counter(TorchDispatchMode):
             return True
         # Casts of weights stay as they are. What is made from nothing or by broadcasting (noise,
         # masks, initial states) is taken to grow, which errs toward a smaller largest batch.
-        stored = (b.nbytes / t.element_size() for t, b in zip(inputs, sources, strict=True))
-        return tensor.numel() > sum(stored)
+        stored = sum(b.nbytes / t.element_size() for t, b in zip(inputs, sources, strict=True))
+        return tensor.numel() > stored or any(distinct_bytes(t) < t.nbytes for t in inputs)
 
 
 def _outline(tensor: Tensor) -> tuple[int, ...]:

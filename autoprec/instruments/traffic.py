@@ -21,7 +21,7 @@ _GATHERS = frozenset({"embedding", "_embedding_bag", "index", "index_select", "g
 # Statistics over the whole batch must be known before anything can be written.
 _READ_TWICE = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 # One launch of a foreach op takes at most 320 chunks of 65,536 elements, and at most this many
-# tensors from each of one to five lists (ATen/native/cuda/MultiTensorApply.cuh).
+# tensors from each of one to five lists (MultiTensorApply.cuh; the newest builds take more).
 _FOREACH_ELEMENTS = 320 * 65536
 _FOREACH_TENSORS = (110, 64, 48, 36, 30)
 
