@@ -15,26 +15,34 @@ _PRODUCTS = (
     *("convolution", "convolution_backward"),
 )
 # The CPU's kernels for these keep running sums in half: 5,000 ones come to 256 in bf16.
-_SUMMED_IN_HALF = ("embedding_dense_backward", "nll_loss_forward", "nll_loss2d_forward")
+_SUMMED_IN_HALF = (
+    *("embedding_dense_backward", "_embedding_bag_dense_backward"),
+    *("nll_loss_forward", "nll_loss2d_forward", "_adaptive_avg_pool3d", "avg_pool2d_backward"),
+    *("grid_sampler_2d", "grid_sampler_3d"),
+)
 _MISSING_IN_HALF = (
-    *("avg_pool3d", "avg_pool3d_backward"),
+    *("trace", "avg_pool3d", "avg_pool3d_backward"),
+    *("multi_margin_loss", "multi_margin_loss_backward"),
+    *("multilabel_margin_loss_forward", "multilabel_margin_loss_backward"),
     *("_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward"),
     *("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"),
 )
-# These return fp32 statistics after their result, and their backward ops take them back.
-_WITH_STATISTICS = (
-    "native_layer_norm",
-    "native_group_norm",
-    "_scaled_dot_product_flash_attention_for_cpu",
-)
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def half_overrides() -> Iterator[Override]:
     for name in (*_PRODUCTS, *_SUMMED_IN_HALF, *_MISSING_IN_HALF, "native_dropout"):
         yield Override(name, "CPU", _rounded_once)
-    for name in _WITH_STATISTICS:
-        yield Override(name, "CPU", _keeping_statistics)
+    # These return fp32 statistics after their result, and their backward ops take them back.
+    for name, forward in (
+        (_ATTENTION, _keeping_statistics),
+        ("native_layer_norm", _norm),
+        ("native_group_norm", _norm),
+    ):
+        yield Override(name, "CPU", forward)
         yield Override(f"{name}_backward", "CPU", _taking_statistics)
+    yield Override("native_batch_norm", "CPU", _batch_norm)
+    yield Override("native_batch_norm_backward", "CPU", _batch_norm_backward)
     yield Override("dropout", COMPOSITE, _dropout)
 
 
@@ -66,6 +74,42 @@ def _taking_statistics(native: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     if args[0].dtype not in HALVES:
         return native(*args, **kwargs)
     return cast(_in_fp32(native, args, kwargs), args[0].dtype)
+
+
+def _norm(native: Kernel, /, *args: Any) -> Any:
+    if args[0].dtype in HALVES and not _all_half(args):  # which the CPU would accept
+        raise RuntimeError(
+            f"CUDA refuses a {args[0].dtype} input to a layer or group norm whose weights have "
+            "another dtype. Cast the input to the weights' dtype, or run the layer under autocast."
+        )
+    return _keeping_statistics(native, *args)
+
+
+def _batch_norm(native: Kernel, values: Tensor, weight: Tensor | None, /, *rest: Any) -> Any:
+    """The CPU keeps its statistics in fp32 only if the weights are fp32, so make them that."""
+    if not _all_half((values, weight, *rest)):
+        return native(values, weight, *rest)
+    upcast = cast(rest, torch.float32)
+    result = native(values, _fp32_weight(weight, values), *upcast)
+    for running, updated in zip(rest[1:3], upcast[1:3], strict=True):
+        if running is not None:
+            running.copy_(updated)
+    return result
+
+
+def _batch_norm_backward(
+    native: Kernel, gradient: Tensor, values: Tensor, weight: Tensor | None, /, *rest: Any
+) -> Any:
+    if values.dtype not in HALVES:
+        return native(gradient, values, weight, *rest)
+    results = native(gradient, values, _fp32_weight(weight, values), *cast(rest, torch.float32))
+    return results if weight is None else (results[0], *cast(results[1:], weight.dtype))
+
+
+def _fp32_weight(weight: Tensor | None, values: Tensor) -> Tensor:
+    if weight is None:
+        return values.new_ones(values.shape[1], dtype=torch.float32)
+    return weight.float()
 
 
 def _dropout(native: Kernel, values: Tensor, p: float, train: bool) -> Any:

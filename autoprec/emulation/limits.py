@@ -29,7 +29,8 @@ _APPROXIMATED: tuple[tuple[Callable[[nn.Module], bool], str], ...] = (
     (
         lambda module: isinstance(module, nn.RNNBase),
         "cuDNN's RNNs are approximated ({}): inputs, weights and outputs are rounded, but the "
-        "state between time steps stays in fp32, so a GPU may lose more over long sequences.",
+        "state between time steps stays in fp32, so a GPU may lose more over long sequences. "
+        "As on a GPU, autocast runs them in fp16 even in bf16-mixed.",
     ),
     (
         lambda module: isinstance(module, nn.LSTMCell | nn.GRUCell),

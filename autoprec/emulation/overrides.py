@@ -32,14 +32,13 @@ class _Slot:
 
     def __init__(self, first: Override) -> None:
         self.kernels: list[Kernel | None] = []
-        self.library = torch.library.Library("aten", "IMPL")
+        # What torch.library.Library wraps. Its bookkeeping would be most of a context's cost.
+        self.library: Any = torch._C._dispatch_library("IMPL", "aten", "")
         if first.kernel is None:
-            self.library.impl(first.op, torch.library.fallthrough_kernel, first.key)
+            self.library.impl(first.op, first.key, torch.library.fallthrough_kernel, False)
             return
-        # An alias key cannot be looked up, but a composite kernel is what every backend runs.
-        backend = "CPU" if first.key == COMPOSITE else first.key
-        self._native = torch.library.get_kernel(aten_op(first.op), backend).call_boxed
-        self.library.impl(first.op, self._run, first.key, with_keyset=True)
+        self._native = _kernel_of(first.op, first.key).call_boxed
+        self.library.impl(first.op, first.key, self._run, True)
 
     def _run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._native, keys)
@@ -69,6 +68,12 @@ def aten_op(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, base), overload or "default")
 
 
+def _kernel_of(name: str, key: str) -> Any:
+    # An alias key cannot be looked up, but a composite kernel is what every backend runs.
+    backend = getattr(torch._C.DispatchKey, "CPU" if key == COMPOSITE else key)
+    return torch._C._dispatch_get_computed_kernel_for_dispatch_key(f"aten::{name}", backend)
+
+
 def _add(override: Override) -> None:
     place = override.op, override.key
     if place not in _slots:
@@ -80,4 +85,4 @@ def _remove(override: Override) -> None:
     place = override.op, override.key
     _slots[place].kernels.remove(override.kernel)
     if not _slots[place].kernels:
-        _slots.pop(place).library._destroy()
+        _slots.pop(place).library.reset()

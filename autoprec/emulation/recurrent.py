@@ -10,7 +10,8 @@ from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocas
 from autoprec.emulation.overrides import COMPOSITE, Kernel, Override
 from autoprec.emulation.tf32 import round_to_tf32, tf32_allowed
 
-RNNS = tuple(
+_CUDNN_TAKES_BF16 = torch.__version__ >= "2.10.0a0"
+_RNNS = tuple(
     f"{kind}.{form}"
     for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
     for form in ("input", "data")
@@ -18,23 +19,29 @@ RNNS = tuple(
 
 
 def half_rnn_overrides() -> Iterator[Override]:
-    return (Override(name, COMPOSITE, _in_half) for name in RNNS)
+    return (Override(name, COMPOSITE, _in_half) for name in _RNNS)
 
 
 def tf32_rnn_overrides() -> Iterator[Override]:
-    return (Override(name, COMPOSITE, _in_tf32) for name in RNNS)
+    return (Override(name, COMPOSITE, _in_tf32) for name in _RNNS)
 
 
 def _in_half(native: Kernel, /, *args: Any) -> Any:
     dtypes = set(float_dtypes(args))
     if torch.is_autocast_enabled("cpu") and torch.float64 not in dtypes:
-        half = torch.get_autocast_dtype("cpu")
+        half = _autocast_dtype(args[0])
     elif len(dtypes) == 1 and args[0].dtype in HALVES:
         half = args[0].dtype
     else:
         return native(*args)
     with without_autocast():
         return cast(native(*cast(cast(args, half), torch.float32)), half)
+
+
+def _autocast_dtype(inputs: Tensor) -> torch.dtype:
+    """Autocast runs cuDNN's RNNs in fp16 even when asked for bf16, so they can still overflow."""
+    bypasses_cudnn = inputs.dtype == torch.bfloat16 and not _CUDNN_TAKES_BF16
+    return torch.get_autocast_dtype("cpu") if bypasses_cudnn else torch.float16
 
 
 def _in_tf32(native: Kernel, /, *args: Any) -> Any:
