@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as compiler_config
 
 from autoprec.core.errors import AutoprecError, suggestion
 from autoprec.core.modes import Mode
@@ -81,6 +82,8 @@ class Layout:
                 stack.enter_context(
                     torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
                 )
+                # torch.compile would autocast the backward pass too, even that of fp32 modules.
+                stack.enter_context(compiler_config.patch(backward_pass_autocast="off"))
             yield
 
     def cast(self, batch: Any) -> Any:
@@ -156,10 +159,21 @@ def _forward_in_fp32(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    args, kwargs = cast_floats((args, kwargs), torch.float32)
+    args, kwargs = _cast((args, kwargs), torch.float32)
     with torch.autocast(device_type, enabled=False):
         output = forward(*args, **kwargs)
-    return output if output_dtype is None else cast_floats(output, output_dtype)
+    return output if output_dtype is None else _cast(output, output_dtype)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    """`cast_floats`, with the usual cases in a form that torch.compile traces without a break."""
+    if type(value) in (tuple, list):
+        return type(value)([_cast(item, dtype) for item in value])
+    if type(value) is dict:
+        return {key: _cast(item, dtype) for key, item in value.items()}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return cast_floats(value, dtype)
 
 
 def _wrapped_modules(model: nn.Module) -> list[nn.Module]:

@@ -171,7 +171,7 @@ class Precision:
     def read(self) -> Reading:
         """The loss and the gradient norm: the step's only synchronisation with the device."""
         if self._reading is None:
-            norm = self._gradient_norm()
+            norm = self.gradient_norm()
             loss = torch.stack([loss.float().reshape(()) for loss in self._losses]).mean()
             if self.sentry:
                 loss = self.sentry.loss_of_all_ranks(loss)
@@ -182,7 +182,7 @@ class Precision:
         """Clip, step and schedule, whatever the gradients hold."""
         self.unscale()
         if self.recipe.clip_norm is not None:
-            shrink = self.recipe.clip_norm / (self._gradient_norm() + 1e-6)
+            shrink = self.recipe.clip_norm / (self.gradient_norm() + 1e-6)
             bulk.multiply_(self.updater.gradients(), shrink.clamp(max=1.0))
         self.updater.step()
         if self._scheduler:
@@ -194,7 +194,8 @@ class Precision:
         self._losses.clear()
         self._unscaled, self._norm, self._reading = False, None, None
 
-    def _gradient_norm(self) -> Tensor:
+    def gradient_norm(self) -> Tensor:
+        """The norm of the unscaled gradients before clipping, still on the device."""
         if self._norm is None:
             self.unscale()
             self._norm = bulk.total_norm(self.updater.gradients())

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
@@ -17,6 +17,9 @@ from autoprec.instruments import bulk
 from autoprec.training.layout import Layout
 
 Group = dict[str, Any]
+
+# Outlives an Updater, so that a second `apply` can tell whose masters an optimizer holds.
+_WEIGHTS_OF_MASTERS = weakref.WeakKeyDictionary[Optimizer, dict[Tensor, Tensor]]()
 
 
 def missing_knobs(optimizer: Optimizer) -> list[Knob]:
@@ -47,7 +50,11 @@ class Updater:
         self.optimizer = optimizer
         self.updates = 0
         self._weights_of_masters: dict[Tensor, Tensor] = {}
+        self._masters_settled = False
+        earlier = _WEIGHTS_OF_MASTERS.pop(optimizer, {})
+        self._replace_parameters(earlier)
         if recipe.precision is Mode.FP16_MASTER:
+            layout.originals.update({weight: master.data for master, weight in earlier.items()})
             self._switch_to_master_weights(layout)
         for parameter in self.parameters:
             state = optimizer.state.get(parameter, {})
@@ -76,9 +83,17 @@ class Updater:
         for master, weight in self._weights_of_masters.items():
             if weight.grad is not None:
                 master.grad, weight.grad = weight.grad.float(), None
-        return [p.grad for p in self.parameters if p.grad is not None]
+        gradients = []
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                if parameter.grad.is_sparse:  # repeated rows must be summed before taking a norm
+                    parameter.grad = parameter.grad.coalesce()
+                gradients.append(parameter.grad)
+        return gradients
 
     def step(self) -> None:
+        if self.recipe.precision is Mode.FP16_MASTER:
+            self._check_masters()
         with self._recipe_settings():
             self.optimizer.step()
         self.updates += 1
@@ -94,21 +109,41 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         bulk.copy_(list(self._weights_of_masters), state["masters"])
+        self._masters_settled = True
 
     def _switch_to_master_weights(self, layout: Layout) -> None:
-        for group in self.optimizer.param_groups:
-            for index, weight in enumerate(group["params"]):
-                if weight.dtype != torch.float16 or not weight.requires_grad:
-                    continue
+        for weight in dict.fromkeys(self.parameters):
+            if weight.dtype == torch.float16 and weight.requires_grad:
                 exact = layout.originals.get(weight, weight.data)
                 master = nn.Parameter(exact.to(weight.device, torch.float32))
-                group["params"][index] = master
                 self._weights_of_masters[master] = weight
-                if weight in self.optimizer.state:
-                    self.optimizer.state[master] = self.optimizer.state.pop(weight)
+        self._replace_parameters({w: master for master, w in self._weights_of_masters.items()})
+        _WEIGHTS_OF_MASTERS[self.optimizer] = self._weights_of_masters
         layout.originals.clear()
         self._follow_loaded_weights()
         layout.model.register_load_state_dict_post_hook(_LoadHook(self))
+
+    def _replace_parameters(self, successors: dict[Tensor, Tensor]) -> None:
+        for group in self.optimizer.param_groups:
+            group["params"][:] = [successors.get(p, p) for p in group["params"]]
+        for old, new in successors.items():
+            if old in self.optimizer.state:
+                self.optimizer.state[new] = self.optimizer.state.pop(old)
+
+    def _check_masters(self) -> None:
+        if any(p.grad is not None and p.dtype == torch.float16 for p in self.parameters):
+            raise AutoprecError(
+                "a weight was unfrozen or added after the fp16-master recipe was applied, so it "
+                "has no fp32 copy; apply the recipe again after unfreezing"
+            )
+        if self._masters_settled:
+            return
+        self._masters_settled = True
+        if distributed.is_available() and distributed.is_initialized():
+            # DDP has since broadcast rank 0's weights, but not the bits that rounding dropped.
+            bulk.copy_(list(self._weights_of_masters), list(self._weights_of_masters.values()))
+        else:
+            self._follow_loaded_weights()
 
     @torch.no_grad()
     def _follow_loaded_weights(self) -> None:
