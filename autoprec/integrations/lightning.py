@@ -1,0 +1,159 @@
+"""A Lightning precision plugin that carries a whole recipe."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule, plugins, strategies
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoprec.core.errors import AutoprecError
+from autoprec.core.recipe import RecipeLike, as_recipe
+from autoprec.training.guard import Guard
+from autoprec.training.layout import Layout
+from autoprec.training.precision import Precision
+from autoprec.training.updater import Updater
+from autoprec.workload.models import unwrap
+
+__all__ = ["RecipePrecision"]
+
+
+class RecipePrecision(plugins.Precision):
+    """Trains under a recipe: `Trainer(plugins=[RecipePrecision(recipe)])`.
+
+    The names in `keep_fp32` are those of the LightningModule's own `named_modules()`.
+    """
+
+    def __init__(self, recipe: RecipeLike, *, guard: bool | Guard = False) -> None:
+        self.recipe = as_recipe(recipe)
+        mode = self.recipe.precision
+        bits = {"fp16": "16", "bf16": "bf16", None: "32"}[mode.half]
+        self.precision = cast(Any, f"{bits}-{'mixed' if mode.autocasts else 'true'}")
+        self._guard = guard
+        self._layout: Layout | None = None
+        self._step: Precision | None = None
+        self._fitting = False
+        self._has_gradients = False
+        self._held: list[tuple[LRSchedulerConfig, int]] = []
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        assert isinstance(module, LightningModule)
+        self._fitting = module.trainer.state.fn == TrainerFn.FITTING
+        _check_strategy(module.trainer.strategy)
+        if self._fitting and not module.automatic_optimization:
+            raise AutoprecError(
+                "manual optimisation is not supported: a recipe is tested with one backward pass "
+                "and one update per step, and the module would be making its own"
+            )
+        # Lightning moves the model only after this call, and a layout belongs to one device.
+        module.to(module.trainer.strategy.root_device)
+        self._layout = Layout(self.recipe, unwrap(module))
+        self._layout.install()
+        # The model summary runs this input without passing it through convert_input.
+        module.example_input_array = self._layout.cast(module.example_input_array)
+        return module
+
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        assert self._layout
+        if self._fitting:
+            if len(optimizers) != 1:
+                raise AutoprecError(
+                    f"a recipe needs exactly one optimizer, and this module has {len(optimizers)}"
+                )
+            Updater.check(self.recipe, optimizers[0])
+            # Lightning divides the loss among accumulated batches and steps the schedulers.
+            self._step = Precision(self.recipe, self._layout, optimizers[0], guard=self._guard)
+            self._has_gradients = False
+        self._layout.originals.clear()
+        return model, optimizers, lr_schedulers
+
+    def convert_input(self, data: Any) -> Any:
+        caster = self._step or self._layout
+        return caster.cast(data) if caster else data
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        return self._layout.autocast() if self._layout else nullcontext()
+
+    def train_step_context(self) -> Any:
+        assert self._step
+        return self._step.autocast()
+
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        assert self._step
+        self._has_gradients = True
+        return super().pre_backward(self._step.scale(tensor), module)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any]
+    ) -> Any:
+        assert self._step
+        self._release_schedulers()
+        loss = closure()
+        updated = False
+        if self._has_gradients:  # training_step may return None to skip a batch
+            self._has_gradients = False
+            self._step.unscale()
+            self._after_closure(model, optimizer)
+            updated = self._step.step()
+        if not updated:
+            self._hold_schedulers(model.trainer.lr_scheduler_configs)
+        return loss
+
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: int | float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        """The user's own clipping. The recipe's is part of the step."""
+        assert self._step
+        if clip_val <= 0:
+            return
+        by_norm = gradient_clip_algorithm == GradClipAlgorithmType.NORM
+        if self.recipe.clip_norm is None:
+            self._step.gradient_norm()  # taken now, since clamping would hide an overflow
+            super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+        elif not by_norm or clip_val != self.recipe.clip_norm:
+            raise AutoprecError(
+                f"the recipe clips the norm at {self.recipe.clip_norm:g}, but gradient_clip_val "
+                f"clips the {'norm' if by_norm else 'values'} at {clip_val:g}; "
+                "remove gradient_clip_val"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._step.state_dict() if self._step else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._fitting and self._step:
+            self._step.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        self._release_schedulers()
+
+    def _hold_schedulers(self, configs: list[LRSchedulerConfig]) -> None:
+        """Lightning has no notion of a skipped step, but passes over a scheduler not yet due."""
+        for config in configs:
+            if config.interval == "step" and not config.reduce_on_plateau:
+                self._held.append((config, config.frequency))
+                config.frequency = sys.maxsize
+
+    def _release_schedulers(self) -> None:
+        for config, frequency in self._held:
+            config.frequency = frequency
+        self._held.clear()
+
+
+def _check_strategy(strategy: strategies.Strategy) -> None:
+    whole_model = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    if not whole_model or isinstance(strategy, strategies.DeepSpeedStrategy):
+        raise AutoprecError(
+            f"{type(strategy).__name__} is not supported: FSDP, DeepSpeed and model parallelism "
+            "shard and cast the weights by their own policy; use one device or DDP"
+        )
