@@ -3,6 +3,8 @@
 import re
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
 
 import torch
 from torch import nn
@@ -97,10 +99,19 @@ def _needs_gpu(error: BaseException) -> str | None:
             return f"The Triton kernel '{kernel}'" if kernel else "A Triton kernel"
         if package in _CUDA_PACKAGES:
             return f"The CUDA-only package '{package}'"
-    if not _NO_CUDA.search(str(error)):
-        return None
+    return _cuda_call(frames) if _NO_CUDA.search(str(error)) else None
+
+
+def _cuda_call(frames: list[tuple[FrameType, int]]) -> str:
+    """Named by the first of torch's CUDA functions that it entered, or else by its line."""
     for frame, _ in frames:
-        module = frame.f_globals.get("__name__", "")
-        if module == "torch.utils.cpp_extension":
-            return f"The CUDA extension '{frame.f_locals.get('name', '?')}'"
-    return "A call into CUDA"
+        module, names = frame.f_globals.get("__name__", ""), frame.f_locals
+        if module == "torch.utils.cpp_extension" and "name" in names:
+            return f"The CUDA extension '{names['name']}'"
+        if module.startswith("torch.cuda") and not frame.f_code.co_name.startswith("_lazy"):
+            owner = names.get("cls") or (type(names["self"]) if "self" in names else None)
+            return f"torch.cuda.{owner.__name__ if owner else frame.f_code.co_name}"
+    for frame, line in reversed(frames):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "autoprec"):
+            return f"The CUDA call at {Path(frame.f_code.co_filename).name}:{line}"
+    return "A CUDA call"

@@ -33,12 +33,13 @@ class _Slot:
     def __init__(self, first: Override) -> None:
         self.kernels: list[Kernel | None] = []
         # What torch.library.Library wraps. Its bookkeeping would be most of a context's cost.
-        self.library: Any = torch._C._dispatch_library("IMPL", "aten", "")
+        library: Any = torch._C._dispatch_library("IMPL", "aten", "")
+        self.close = library.reset
         if first.kernel is None:
-            self.library.impl(first.op, first.key, torch.library.fallthrough_kernel, False)
+            library.impl(first.op, first.key, torch.library.fallthrough_kernel, False)
             return
         self._native = _kernel_of(first.op, first.key).call_boxed
-        self.library.impl(first.op, first.key, self._run, True)
+        library.impl(first.op, first.key, self._run, True)
 
     def _run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._native, keys)
@@ -85,4 +86,4 @@ def _remove(override: Override) -> None:
     place = override.op, override.key
     _slots[place].kernels.remove(override.kernel)
     if not _slots[place].kernels:
-        _slots.pop(place).library.reset()
+        _slots.pop(place).close()

@@ -92,7 +92,7 @@ def _cuda() -> Function:
         non_blocking: bool = False,
         memory_format: torch.memory_format = torch.preserve_format,
     ) -> Tensor:
-        return self.to(device=_CPU, memory_format=memory_format)  # type: ignore[call-overload,no-any-return]
+        return self.to(device=_CPU, memory_format=memory_format)
 
     return cuda
 

@@ -48,8 +48,9 @@ def _in_tf32(native: Kernel, /, *args: Any) -> Any:
     if not tf32_allowed("rnn") or set(float_dtypes(args)) != {torch.float32}:
         return native(*args)
     position = 2 if isinstance(args[3], bool) else 3  # packed sequences have one more argument
-    weights = [_RoundToTF32.apply(w) if w.ndim > 1 else w for w in args[position]]
-    return native(_RoundToTF32.apply(args[0]), *args[1:position], weights, *args[position + 1 :])
+    rounded: Kernel = _RoundToTF32.apply
+    weights = [rounded(weight) if weight.ndim > 1 else weight for weight in args[position]]
+    return native(rounded(args[0]), *args[1:position], weights, *args[position + 1 :])
 
 
 class _RoundToTF32(torch.autograd.Function):
