@@ -1,5 +1,7 @@
 """Whatever is sent to CUDA stays on the CPU."""
 
+from functools import partial, wraps
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -43,6 +45,7 @@ def keep_on_cpu(patches: Patches) -> None:
     patches.wrap(_device.DeviceContext, "__init__", _device_after_self)
     patches.wrap(torch.serialization, "default_restore_location", _device_after_self)
     patches.wrap(DataLoader, "__init__", _without_pinning)
+    patches.once_imported("transformers.modeling_utils", partial(_load_on_cpu, patches))
 
 
 def on_cpu(device: Any) -> Any:
@@ -107,3 +110,19 @@ def _without_pinning(original: Function) -> Function:
         self.pin_memory = False
 
     return init
+
+
+def _load_on_cpu(patches: Patches, module: ModuleType) -> None:
+    """Given a CUDA `device_map`, transformers would question the driver."""
+    original = module.PreTrainedModel.from_pretrained.__func__
+
+    @wraps(original)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        places = kwargs.get("device_map")
+        if isinstance(places, dict):
+            kwargs["device_map"] = {name: on_cpu(place) for name, place in places.items()}
+        elif places is not None:
+            kwargs["device_map"] = on_cpu(places)
+        return original(*args, **kwargs)
+
+    patches.set(module.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))

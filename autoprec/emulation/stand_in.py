@@ -26,8 +26,6 @@ _ZERO = (
     *("current_device", "memory_allocated", "max_memory_allocated"),
     *("memory_reserved", "max_memory_reserved"),
 )
-# A library calls these without looking for a GPU once the user has handed it "cuda".
-_FOR_LIBRARIES_TOO = frozenset({*_DO_NOTHING, *_ZERO, "mem_get_info"})
 
 
 class _Event:
@@ -78,8 +76,7 @@ def show_gpu(patches: Patches, hardware: Hardware, is_user_file: Callable[[str],
         return wrap
 
     for name, answer in _answers(hardware).items():
-        others = answer if name in _FOR_LIBRARIES_TOO else None
-        patches.wrap(torch.cuda, name, for_user(answer, others=others))
+        patches.wrap(torch.cuda, name, for_user(answer))
     for module in (torch.cuda, torch.accelerator):
         # Even where there is a real GPU: the model is not on it.
         patches.wrap(module, "is_available", for_user(_always(True), others=_always(False)))
