@@ -1,6 +1,7 @@
 """What the commands return. `to_dict()` of a result is its `--json` output."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -66,10 +67,12 @@ class Evidence(Record):
     """What the confirming run and the soak showed for a recipe."""
 
     seeds: int
+    paired_seed: int
     paired_steps: int
     soak_steps: int
     gap: float | None
     final_loss: float
+    fp32_learns: bool
     fp32_initial_loss: float
     fp32_best_loss: float
     fp32_final_loss: float
@@ -211,3 +214,9 @@ class JobResult(Record):
 class SuiteResult(Result):
     status: Literal["recommended", "none", "inconclusive", "error"]
     jobs: tuple[JobResult, ...]
+
+
+def worst_status(parts: Iterable[BaselineCheck | JobResult]) -> Any:
+    """The status of a whole: what most needs attention among its parts."""
+    order = ["error", "failed", "none", "inconclusive", "passed", "recommended"]
+    return min((part.status for part in parts), key=order.index)

@@ -34,6 +34,8 @@ class Diagnosis(Record):
     """Recipes worth a trial, the most promising first."""
     knobs: tuple[Knob, ...] = ()
     """The only knobs that can reach the fault."""
+    gradient_error: float | None = None
+    """How far the gradients are from fp32's on the same weights and batch, as a share."""
 
 
 class Run(Record):

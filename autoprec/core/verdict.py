@@ -63,13 +63,20 @@ def learns(reference: Run) -> bool:
     )
 
 
-def blew_up(run: Run) -> bool:
-    """Whether a run that stayed finite diverged all the same."""
-    ending = median(run.train_losses[-max(1, run.steps // 6) :])
-    return all(
-        last - first > BLOW_UP * abs(first)
-        for first, last in [(run.train_losses[0], ending), (run.losses[0], run.losses[-1])]
-    )
+def loss_exploded(run: Run) -> bool:
+    """Whether the training loss ended far above where it began."""
+    if not run.train_losses:
+        return False
+    return _far_above(max(run.train_losses[-3:]), run.train_losses[0])
+
+
+def diverged(run: Run) -> bool:
+    """Whether a run that stayed finite blew up all the same."""
+    return loss_exploded(run) and bool(run.losses) and _far_above(run.losses[-1], run.losses[0])
+
+
+def _far_above(loss: float, start: float) -> bool:
+    return loss - start > BLOW_UP * abs(start)
 
 
 def clearly_behind(run: Run, reference: Run, tolerance: float) -> bool:

@@ -58,3 +58,12 @@ def read_all(scalars: list[Tensor]) -> list[float]:
     device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
     with torch.no_grad(), torch._C._DisableAutocast():
         return torch.stack([scalar.to(device) for scalar in scalars]).float().tolist()
+
+
+def sample_of(tensor: Tensor, size: int) -> Tensor:
+    """At most `size` values, from positions that depend on the shape alone."""
+    flat = tensor.detach().reshape(-1)
+    if len(flat) <= size:
+        return flat.clone()
+    # A plain stride would often read one column only; a prime one wraps around evenly.
+    return flat[torch.arange(size, device=flat.device) * 2_147_483_647 % len(flat)]

@@ -1,24 +1,14 @@
 """How near a forward pass comes to the fp16 limit."""
 
 import math
-from contextlib import ExitStack
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoprec.instruments.modules import ModuleStack
-from autoprec.instruments.ops import (
-    FILLS,
-    PRODUCTS,
-    computes_values,
-    extremes,
-    op_name,
-    read_all,
-    tensors_of,
-)
+from autoprec.instruments.observer import Observer
+from autoprec.instruments.ops import FILLS, PRODUCTS, extremes, read_all, tensors_of
 
 
 def peak_of(op: str, low: float, high: float) -> float:
@@ -32,40 +22,21 @@ def peak_of(op: str, low: float, high: float) -> float:
     return max(high, -low) if op in PRODUCTS else max(high, 0.0)
 
 
-@cache
-def _watched_name(op: Any) -> str | None:
-    return op_name(op) if isinstance(op, torch._ops.OpOverload) and computes_values(op) else None
-
-
-class RangeWatcher(TorchDispatchMode):
+class RangeWatcher(Observer):
     """Records the extremes of every fp16 result. Nothing is read back until `peaks`."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._modules = ModuleStack(model)
-        self._exit = ExitStack()
+        super().__init__(model)
         self._places: list[tuple[str | None, str]] = []
         self._extremes: list[Tensor] = []
 
-    def __enter__(self) -> "RangeWatcher":
-        self._exit.enter_context(self._modules.following())
-        super().__enter__()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        self._exit.close()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if name := _watched_name(op):
-            # Further results are an op's workspace and statistics.
-            tensor = next(tensors_of(result), None)
-            if tensor is not None and tensor.dtype == torch.float16:
-                self._places.append((self._modules.current, name))
-                self._extremes += extremes(tensor)
+    def observe(self, name: str | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        result = run()
+        # Further results are an op's workspace and statistics.
+        tensor = next(tensors_of(result), None) if name else None
+        if name and tensor is not None and tensor.dtype == torch.float16:
+            self._places.append((self.modules.current, name))
+            self._extremes += extremes(tensor)
         return result
 
     def peaks(self) -> dict[str | None, float]:

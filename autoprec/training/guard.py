@@ -86,6 +86,8 @@ class Sentry:
             return
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*when there are global hooks")
             watcher = stack.enter_context(RangeWatcher(self._layout.model))
             yield
         self._check_headroom(watcher.peaks())

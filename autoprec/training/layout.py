@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import config as compiler_config
 
 from autoprec.core.errors import AutoprecError, suggestion
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
+from autoprec.instruments.compiler import backward_without_autocast
 from autoprec.workload.batches import TRAINING_FLOATS, cast_floats
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: torch.float32}
@@ -82,8 +82,7 @@ class Layout:
                 stack.enter_context(
                     torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
                 )
-                # torch.compile would autocast the backward pass too, even that of fp32 modules.
-                stack.enter_context(compiler_config.patch(backward_pass_autocast="off"))
+                stack.enter_context(backward_without_autocast())
             yield
 
     def cast(self, batch: Any) -> Any:

@@ -1,0 +1,6 @@
+"""`python -m autoprec`."""
+
+from autoprec.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from autoprec.cli.flags import ALL, WHERE_TO_RUN, flags
+from autoprec.core.errors import AutoprecError
+from autoprec.core.version import __version__
+
+_EXIT_STATUSES = {"none": 1, "failed": 1, "faulty": 1, "error": 2, "inconclusive": 3}
+_FRAMEWORKS = ("torch", "lightning", "transformers", "accelerate", "fastai")
+_PATH = click.Path(path_type=Path)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def autoprec() -> None:
+    """Find the fastest precision that trains your PyTorch model as fp32 does, and guard it in CI.
+
+    Exit status: 0 recommended, passed or healthy; 1 no recipe, a regression or a fault; 2 bad
+    input; 3 inconclusive; 4 a bug in autoprec; 130 interrupted.
+    """
+
+
+@autoprec.command()
+@click.argument("model", type=_PATH)
+@flags(*ALL)
+def tune(model: Path, as_json: bool, **options: Any) -> int:
+    """Find the fastest recipe that passes, and save its baseline.
+
+    MODEL is a model file (`autoprec init` writes one) or a suite.
+    """
+    from autoprec import api
+    from autoprec.core.results import SuiteResult
+    from autoprec.reporting.text import suite_text, tune_text
+
+    result = api.tune(model, **options)
+    return _finish(result, suite_text if isinstance(result, SuiteResult) else tune_text, as_json)
+
+
+@autoprec.command()
+@click.argument("baselines", nargs=-1, type=_PATH)
+@click.option("--strict", is_flag=True, help="Fail on whatever could not be checked.")
+@click.option("--update", is_flag=True, help="Re-record the evidence of recipes that still pass.")
+@click.option("--junit", type=_PATH, metavar="FILE", help="Write the checks as JUnit XML.")
+@click.option("--markdown", type=_PATH, metavar="FILE", help="Write a summary for a pull request.")
+@flags(*WHERE_TO_RUN)
+def check(
+    baselines: tuple[Path, ...],
+    junit: Path | None,
+    markdown: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Re-run saved baselines on today's code.
+
+    Each of BASELINES is a baseline, its folder or a suite. Default: reports/*/baseline.yaml.
+    """
+    from autoprec import api
+    from autoprec.core.files import write_atomically
+    from autoprec.reporting.text import check_text
+
+    result = api.check(*baselines, **options)
+    if junit:
+        from autoprec.reporting.junit import junit_xml
+
+        write_atomically(junit, junit_xml(result))
+    if markdown:
+        from autoprec.reporting.markdown import check_markdown
+
+        write_atomically(markdown, check_markdown(result))
+    return _finish(result, check_text, as_json)
+
+
+@autoprec.command()
+@click.argument("model", type=_PATH)
+@click.option(
+    "--scan", is_flag=True, help="List the batches of the whole data set nearest to overflow."
+)
+@click.option("--replay", type=_PATH, metavar="FILE", help="Explain a step that the guard saved.")
+@flags(*(name for name in ALL if name not in ("objective", "trials", "out")))
+def diagnose(model: Path, as_json: bool, **options: Any) -> int:
+    """Say where and why a precision goes wrong, with a tested fix."""
+    from autoprec import api
+    from autoprec.reporting.text import diagnose_text
+
+    return _finish(api.diagnose(model, **options), diagnose_text, as_json)
+
+
+@autoprec.command()
+@flags("target", "device")
+def probe(as_json: bool, **options: Any) -> int:
+    """Say which precisions this machine, or a target, supports."""
+    from autoprec import api
+    from autoprec.reporting.text import probe_text
+
+    hardware = api.probe(**options)
+    return _print({"status": "ok", **hardware.to_dict()} if as_json else probe_text(hardware))
+
+
+@autoprec.command()
+@click.argument("baseline", type=_PATH)
+@click.option(
+    "--for",
+    "framework",
+    type=click.Choice(_FRAMEWORKS, case_sensitive=False),
+    default="torch",
+    help="The framework that the code is for.",
+)
+@flags()
+def show(baseline: Path, framework: str, as_json: bool) -> int:
+    """Print a baseline's table, and the code that applies its recipe."""
+    from autoprec.core.baseline import load_baseline
+    from autoprec.reporting.snippets import snippet
+    from autoprec.reporting.text import baseline_text
+
+    saved = load_baseline(baseline)
+    code = snippet(saved.recipe, framework)
+    if as_json:
+        return _print({"status": "ok", **saved.to_dict(), "code": code})
+    return _print(f"{baseline_text(saved)}\n\nFor {framework}:\n\n{code.rstrip()}")
+
+
+@autoprec.command()
+@click.argument("path", type=_PATH, default="model.py")
+@flags()
+def init(path: Path, as_json: bool) -> int:
+    """Write a starter model file that runs as it is."""
+    from importlib.resources import files
+
+    from autoprec.core.files import write_atomically
+
+    if path.exists():
+        raise AutoprecError(f"{path} already exists; name another file")
+    write_atomically(path, files("autoprec.cli").joinpath("starter.py.txt").read_text("utf-8"))
+    advice = f"Wrote {path}. Put your model and data in it, then run: autoprec tune {path}"
+    return _print({"status": "ok", "path": str(path)} if as_json else advice)
+
+
+def _finish(result: Any, as_text: Callable[[Any], str], as_json: bool) -> int:
+    _print(result.to_dict() if as_json else as_text(result))
+    return _EXIT_STATUSES.get(result.status, 0)
+
+
+def _print(output: str | dict[str, Any]) -> int:
+    click.echo(output if isinstance(output, str) else json.dumps(output, indent=2, allow_nan=False))
+    return 0

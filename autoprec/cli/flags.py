@@ -1,0 +1,50 @@
+"""The flags that commands share. Values stay text here; `core.options` validates them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_REPEATABLE = ("precision", "pin")
+_FLAGS = {
+    "target": ("GPU", "Answer for this GPU (t4, a100...) on the CPU: emulated and estimated."),
+    "device": ("D", "The real device to run on. Default: the best one present."),
+    "precision": ("P", "A mode to consider, such as fp16-mixed. Repeatable for tune."),
+    "objective": ("speed|memory", "What best means. Default: speed."),
+    "tolerance": ("T", "Allowed gap to fp32, as a share of what fp32 learns. Default: 1%."),
+    "metric-tolerance": ("X", "Allowed drop in evaluate(). Default: 0.01."),
+    "pin": ("KNOB", "Never change this: lr, eps, clip, warmup, keep_fp32... Repeatable."),
+    "steps": ("N", "Optimizer steps per trial. Default: 60."),
+    "val-batches": ("N", "Batches per validation. Default: 16."),
+    "seed": ("N", "Default: 0."),
+    "trials": ("N", "Explore this many Optuna trials, even if an early one passes."),
+    "clip-norm": ("X", "The gradient clipping that your training already does."),
+    "accumulate": ("N", "Batches per optimizer step in your training. Default: 1."),
+    "checkpoint": ("FILE", "Start from this checkpoint."),
+    "out": ("DIR", "Default: reports/<model>-<device>/."),
+    "budget": ("TIME", "Wall-clock limit, such as 10m."),
+    "hang-timeout": ("TIME", "End a trial that makes no progress for this long. Default: 10m."),
+    "workers": ("N", "Run trials side by side, one per GPU."),
+    "cluster": ("ADDRESS", "Run trials on the Dask scheduler at this address."),
+}
+ALL = tuple(_FLAGS)
+WHERE_TO_RUN = ("device", "budget", "hang-timeout", "workers", "cluster")
+
+
+def flags(*names: str) -> Callable[[Command], Command]:
+    """These flags, and --json."""
+
+    def decorate(command: Command) -> Command:
+        help_text = "Print one JSON object, and nothing else, on stdout."
+        command = click.option("--json", "as_json", is_flag=True, help=help_text)(command)
+        for name in reversed(names):
+            metavar, help_text = _FLAGS[name]
+            option = click.option(
+                f"--{name}", metavar=metavar, multiple=name in _REPEATABLE, help=help_text
+            )
+            command = option(command)
+        return command
+
+    return decorate

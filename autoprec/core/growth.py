@@ -1,0 +1,64 @@
+"""Whether fp16 values are still growing toward the limit: the soak's rule for going on."""
+
+from collections.abc import Mapping
+
+from autoprec.core.modes import FP16_MAX
+from autoprec.core.verdict import MIN_HEADROOM
+
+Peaks = Mapping[str | None, float]
+
+LONGEST_SOAK = 10
+# Growth over the last half of the run. Healthy models settle: by the second checkpoint none in
+# the suite grows 2.5-fold, while those that overflow hundreds of steps later grow far faster.
+_FIRST_CHECKPOINT_GROWTH = 1.2
+_LATER_GROWTH = 2.5
+# A trend is followed this many doublings of the run's length ahead.
+_DOUBLINGS_AHEAD = 3
+# Values that start at zero, like an adapter's, grow by large factors and mean nothing by it.
+_NEGLIGIBLE = 1.0
+
+
+class PeakHistory:
+    """Each module's largest fp16 value so far, remembered at geometrically spaced steps."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[str | None, float] = {}
+        self._step = 0
+        self._earlier: list[tuple[int, Peaks]] = []
+
+    def record(self, step: int, peaks: Peaks) -> None:
+        self._step = step
+        for module, peak in peaks.items():
+            self.peaks[module] = max(peak, self.peaks.get(module, 0.0))
+        if not self._earlier or step >= 1.05 * self._earlier[-1][0]:
+            self._earlier.append((step, dict(self.peaks)))
+
+    def growth(self) -> dict[str | None, float]:
+        """By what factor each module's peak grew over the last half of the run."""
+        halfway = [peaks for step, peaks in self._earlier if step <= self._step / 2]
+        before = halfway[-1] if halfway else self.peaks
+        return {
+            module: max(peak, _NEGLIGIBLE) / max(before.get(module, peak), _NEGLIGIBLE)
+            for module, peak in self.peaks.items()
+        }
+
+    def growth_ahead(self) -> dict[str | None, float]:
+        """For the modules that are growing, by what factor more if their trend holds."""
+        return {
+            module: growth**_DOUBLINGS_AHEAD
+            for module, growth in self.growth().items()
+            if growth >= _FIRST_CHECKPOINT_GROWTH
+        }
+
+    def heading_for_overflow(self) -> list[str | None]:
+        """The modules that lose their headroom if their trend holds."""
+        return [
+            module
+            for module, factor in self.growth_ahead().items()
+            if self.peaks[module] * factor > FP16_MAX / MIN_HEADROOM
+        ]
+
+    def warrants_longer_run(self, *, first_checkpoint: bool) -> bool:
+        threshold = _FIRST_CHECKPOINT_GROWTH if first_checkpoint else _LATER_GROWTH
+        fastest = max(self.growth().values(), default=1.0)
+        return fastest >= threshold or bool(self.heading_for_overflow())

@@ -1,0 +1,20 @@
+"""How long work tells an onlooker where it is."""
+
+import threading
+import time
+
+
+class Progress:
+    """Tells nobody. A display overrides both methods."""
+
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        """When the work began, which is when its budget starts to run."""
+        self.stop = threading.Event()
+        """Set from another thread to end the work, which Ctrl-C reaches only in the main one."""
+
+    def stage(self, description: str, passes_left: int) -> None:
+        """A new piece of work begins; about this many training passes remain in all."""
+
+    def advance(self, passes: int) -> None:
+        """This many more forward-and-backward passes are done."""

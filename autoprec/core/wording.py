@@ -1,0 +1,25 @@
+"""Numbers in words, the same way everywhere."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def times(factor: float) -> str:
+    if factor >= 10:
+        return f"{factor:,.0f}x"
+    return f"{factor:.2f}x" if factor >= 0.01 else f"{factor:.2g}x"
+
+
+def percent(share: float) -> str:
+    if abs(share) >= 0.1:
+        return f"{share:.0%}"
+    return f"{round(share, 4) + 0.0:.2%}"  # adding zero drops the sign of -0.0
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} GiB"

@@ -1,0 +1,111 @@
+"""Faults that fp32 has too: bad data, divergence, and arithmetic with no finite answer."""
+
+import math
+
+from autoprec.core.findings import Finding, Phase
+from autoprec.core.recipe import Recipe
+from autoprec.core.runs import Diagnosis, Run
+from autoprec.diagnosis.defects import number, subject
+from autoprec.diagnosis.non_finite import origin_of
+from autoprec.diagnosis.replay import Trace
+from autoprec.trials.trainee import Moment
+from autoprec.workload.batches import batch_size, tensors_in
+from autoprec.workload.user_code import one_line
+
+_LOWER_RATES = (0.3, 0.1, 0.03, 0.01, 0.001)
+_OUTLIER = 20.0
+
+
+def in_fp32_too(fp32: Trace, moment: Moment, step: int | None) -> Diagnosis:
+    """Why a pass fails in fp32, when training was not diverging."""
+    origin = origin_of(fp32.spoiled) if fp32.spoiled else None
+    finding = Finding(
+        cause="invalid-math",
+        phase=phase_of(moment, in_backward=origin is not None and origin.in_backward),
+        step=step,
+        batch=moment.position,
+        message="the loss is not finite in fp32 either.",
+        remedy="No precision will help: guard that op's input, or drop the batch that provokes it.",
+    )
+    if origin:
+        finding = finding.replace(
+            module=origin.module,
+            op=(origin.forward or origin).name,
+            source=origin.source,
+            message=f"{subject(origin)} has no finite result, in fp32 either.",
+        )
+    elif raised := fp32.raised:
+        message = f"fp32 raises too: {one_line(raised.error)}"
+        finding = finding.replace(module=raised.module, source=raised.source, message=message)
+    return Diagnosis(findings=(finding,))
+
+
+def bad_data(moment: Moment, step: int | None) -> Diagnosis | None:
+    size = batch_size(moment.content)
+    for index, tensor in enumerate(tensors_in(moment.content)):
+        if not tensor.is_floating_point() or tensor.is_sparse:
+            continue
+        # A batch may carry an additive mask, whose -inf is deliberate.
+        is_mask = bool(((tensor == 0) | (tensor == -math.inf)).all())
+        where = (~tensor.isfinite()).nonzero()
+        if is_mask or not len(where):
+            continue
+        first = tuple(where[0].tolist())
+        finding = Finding(
+            cause="bad-data",
+            phase="data",
+            step=step,
+            batch=moment.position,
+            sample=first[0] if first and len(tensor) == size else None,
+            message=f"tensor {index} of this {'training' if moment.training else 'validation'} "
+            f"batch holds {tensor[first].item()} at {list(first)} ({len(where)} non-finite in all).",
+            remedy="No precision will help: mend or drop that sample.",
+        )
+        return Diagnosis(findings=(finding,))
+    return None
+
+
+def outlying_sample(moment: Moment) -> tuple[int, float] | None:
+    """The one sample whose values dwarf the rest of its batch, and its largest value."""
+    size = batch_size(moment.content)
+    for tensor in tensors_in(moment.content):
+        if tensor.is_floating_point() and not tensor.is_sparse and tensor.shape[:1] == (size,):
+            peaks = tensor.reshape(size, -1).abs().nan_to_num(0.0, 0.0).float()
+            if size > 2 and peaks.numel():
+                top = peaks.amax(1).topk(2)
+                if top.values[0] > _OUTLIER * top.values[1] > 0:
+                    return int(top.indices[0]), float(top.values[0])
+    return None
+
+
+def divergence(run: Run, planned_steps: int, gradient_norm: float | None) -> Diagnosis:
+    recipe, losses = run.recipe, run.train_losses
+    course = f"went from {number(losses[0])} to {number(losses[-1])}" if losses else "exploded"
+    finding = Finding(
+        cause="divergence",
+        phase="optimizer",
+        step=(run.fault and run.fault.step) or run.steps or None,
+        message=f"training diverges: the loss {course}"
+        + (f", then came {run.fault.summary}" if run.fault and run.fault.kind != "behind" else "")
+        + ". The weights are ruined for fp32 too.",
+        remedy="Lower the learning rate, clip the gradients, warm up, or use amsgrad.",
+    )
+    remedies: list[Recipe] = [
+        recipe.replace(lr_scale=float(f"{recipe.lr_scale * factor:.2g}")) for factor in _LOWER_RATES
+    ]
+    remedies[2:2] = [
+        recipe.replace(clip_norm=float(f"{gradient_norm or 1.0:.1g}")),
+        recipe.replace(warmup_steps=planned_steps // 3),
+        recipe.replace(amsgrad=True),
+    ]
+    return Diagnosis(
+        findings=(finding,),
+        remedies=tuple(remedy for remedy in remedies if remedy != recipe),
+        knobs=("lr_scale", "clip_norm", "warmup_steps", "amsgrad"),
+    )
+
+
+def phase_of(moment: Moment, *, in_backward: bool) -> Phase:
+    if not moment.training:
+        return "validation"
+    return "backward" if in_backward else "forward"

@@ -1,0 +1,104 @@
+"""Faults that make no NaN, found by comparing a pass with fp32's, op by op."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autoprec.core.modes import FP16_MAX, FP16_SMALLEST, FP16_SMALLEST_NORMAL
+from autoprec.diagnosis.defects import Defect, format_of, number, subject
+from autoprec.diagnosis.replay import Trace
+from autoprec.instruments.tracer import Op, counterparts
+
+# An op stands out if it is this wrong, and this many times more wrong than its inputs.
+_LARGE_ERROR, _JUMP = 0.05, 4.0
+_FLUSHED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Drift:
+    gradient_error: float
+    flushed_share: float
+    """Of the gradient values that are not zero in fp32, those that are here."""
+    defect: Defect | None
+
+
+def drift(trace: Trace, fp32: Trace) -> Drift:
+    """Both traces need samples, and the same loss scale."""
+    if not trace.clean:
+        return Drift(math.inf, 0.0, None)
+    return Drift(*_compare_gradients(trace, fp32), _first_to_stray(trace, fp32))
+
+
+def _compare_gradients(trace: Trace, fp32: Trace) -> tuple[float, float]:
+    wrong = whole = each = flushed = size = 0.0
+    for name, (true, count) in fp32.gradients.items():
+        if name in trace.gradients and true.any():
+            own = trace.gradients[name][0]
+            wrong += count * (own - true).abs().square().mean().item()
+            whole += count * true.abs().square().mean().item()
+            each += count * min(1.0, _error(own, true))
+            flushed += count * _flushed(own, true)
+            size += count
+    if not size:
+        return 0.0, 0.0
+    # Adam scales each weight's step by itself, so a layer with tiny gradients matters as much.
+    return max(math.sqrt(wrong / whole), each / size), flushed / size
+
+
+def _error(own: Tensor, true: Tensor) -> float:
+    norm = true.norm().item()
+    return float((own - true).norm().item() / norm) if norm else 0.0
+
+
+def _flushed(own: Tensor, true: Tensor) -> float:
+    return ((own == 0) & (true != 0)).sum().item() / max(1, int(true.count_nonzero()))
+
+
+def _comparable(op: Op, true: Op) -> tuple[Tensor, Tensor]:
+    """The two samples without masked positions, whose constants differ by dtype."""
+    assert op.sample is not None
+    assert true.sample is not None
+    own, other = op.sample.cpu().double(), true.sample.cpu().double()
+    masked = (own < -FP16_MAX / 2) & (other < -FP16_MAX / 2)
+    keep = own.isfinite() & other.isfinite() & ~masked
+    return own[keep], other[keep]
+
+
+def _first_to_stray(trace: Trace, fp32: Trace) -> Defect | None:
+    truth = counterparts(trace.ops, fp32.ops)
+    errors: dict[Op, float] = {}
+    for op in trace.ops:
+        inherited = max((errors[source] for source in op.inputs), default=0.0)
+        errors[op] = _error(*_comparable(op, truth[op])) if op in truth else inherited
+        if errors[op] > max(_LARGE_ERROR, _JUMP * inherited):
+            return _describe(op, truth[op], errors, trace.scale)
+    return None
+
+
+def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Defect:
+    own, other = _comparable(op, true)
+    tiny = op.dtype == torch.float16 and other.abs().median() < FP16_SMALLEST_NORMAL
+    if tiny and (flushed := _flushed(own, other)) > _FLUSHED_SHARE:
+        at_scale = f" at a loss scale of {scale:g}" if op.in_backward else ""
+        return Defect.at(
+            op,
+            "underflow",
+            f"{subject(op)} is flushed to zero in {flushed:.0%} of its values{at_scale}: they are "
+            f"about {other.abs().median():.0e}, and fp16 holds nothing under {FP16_SMALLEST:.0e}.",
+        )
+    # Usually the op only magnifies a rounding that happened just before it.
+    rounded = max(
+        (source for source in op.inputs if source.dtype.itemsize == 2 and source.finite),
+        key=lambda source: source.magnitude,
+        default=op,
+    )
+    message = f"{subject(op)} is {errors[op]:.0%} off its fp32 value."
+    if rounded is not op and rounded.magnitude:
+        spacing = torch.finfo(rounded.dtype).eps * 2 ** math.floor(math.log2(rounded.magnitude))
+        message = (
+            f"{subject(rounded)} gives values up to {number(rounded.magnitude)}, where "
+            f"{format_of(rounded)}'s numbers are {spacing:.3g} apart. As a result {message}"
+        )
+    return Defect.at(rounded, "rounding", message)

@@ -1,0 +1,109 @@
+"""What goes wrong when the optimizer itself works in half precision."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from autoprec.core.findings import Finding
+from autoprec.core.modes import FP16_SMALLEST
+from autoprec.core.runs import Diagnosis
+from autoprec.trials.trainee import Moment, Trainee
+
+_USE_FP32_WEIGHTS = "Use a mode that updates fp32 weights: fp16-master or a mixed mode."
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
+# Where the second moment is lost the step is divided by eps alone, so eps must stand in for the
+# root of the smallest value that fp16 holds, which is 2.4e-4.
+_EPS_FOR_FP16 = (1e-4, 1e-3)
+_NOTABLE_SHARE = 0.05
+_LOST_UPDATES = 0.25
+
+
+def lost_second_moment(trainee: Trainee, step: int | None) -> Diagnosis | None:
+    """Adam's denominator is zero, or far too small, in fp16."""
+    recipe = trainee.precision.recipe
+    lost = total = 0
+    eps, worst = 0.0, (0, "")
+    for name, group_eps, moment in _fp16_second_moments(trainee):
+        eps = recipe.eps or group_eps
+        zeros = moment.numel() - int(moment.count_nonzero())
+        lost, total = lost + zeros, total + moment.numel()
+        worst = max(worst, (zeros, name.rpartition(".")[0]))
+    eps_vanishes = eps < FP16_SMALLEST / 2
+    if not lost or not (
+        eps_vanishes or (lost / total > _NOTABLE_SHARE and eps < _EPS_FOR_FP16[-1])
+    ):
+        return None
+    consequence = (
+        f"eps {eps:g} rounds to zero too, so the update divides by zero"
+        if eps_vanishes
+        else f"their updates are divided by eps {eps:g} alone"
+    )
+    finding = Finding(
+        cause="underflow",
+        phase="optimizer",
+        step=step,
+        module=worst[1],
+        message=f"the optimizer's second moment is zero in fp16 for {lost / total:.0%} of the "
+        f"weights, and {consequence}.",
+        remedy=f"Raise eps to 1e-4 or more, which also changes the steps. {_USE_FP32_WEIGHTS}",
+    )
+    remedies = tuple(recipe.replace(eps=value) for value in _EPS_FOR_FP16 if value > eps)
+    return Diagnosis(findings=(finding,), remedies=remedies, knobs=("eps",))
+
+
+def overflowed_second_moment(trainee: Trainee, step: int | None) -> Diagnosis | None:
+    names = [name for name, _, moment in _fp16_second_moments(trainee) if moment.isinf().any()]
+    if not names:
+        return None
+    finding = Finding(
+        cause="overflow",
+        phase="optimizer",
+        step=step,
+        module=names[0].rpartition(".")[0],
+        message=f"the optimizer's second moment is inf in fp16 for {len(names)} parameters, so "
+        "some weights have stopped moving.",
+        remedy=f"Clip the gradients. {_USE_FP32_WEIGHTS}",
+    )
+    remedy = trainee.precision.recipe.replace(clip_norm=100.0)  # its square still fits
+    return Diagnosis(findings=(finding,), remedies=(remedy,), knobs=("clip_norm",))
+
+
+def lost_updates(trainee: Trainee, moment: Moment, step: int | None) -> Diagnosis | None:
+    """Updates too small to move a half-precision weight. This takes a real step to see."""
+    precision = trainee.precision
+    trainee.backward(trainee.loss(trainee.prepare(moment)))
+    weights = {
+        name: (weight, weight.detach().to("cpu", copy=True), (weight.grad != 0).cpu())
+        for name, weight in trainee.model.named_parameters()
+        if weight.element_size() == 2 and weight.grad is not None and not weight.grad.is_sparse
+    }
+    if not precision.step():
+        precision.clear()
+        return None
+    stuck = {name: int((push & (w.cpu() == old)).sum()) for name, (w, old, push) in weights.items()}
+    share = sum(stuck.values()) / max(1, sum(int(push.sum()) for _, _, push in weights.values()))
+    if share < _LOST_UPDATES:
+        return None
+    resolution = torch.finfo(precision.layout.storage_dtype).eps / 2
+    finding = Finding(
+        cause="rounding",
+        phase="optimizer",
+        step=step,
+        module=max(stuck, key=stuck.__getitem__).rpartition(".")[0],
+        message=f"{share:.0%} of the weights that have a gradient do not move: an update under "
+        f"about {resolution:.2%} of a weight is rounded away in {precision.recipe.precision.half}.",
+        remedy=_USE_FP32_WEIGHTS,
+    )
+    return Diagnosis(findings=(finding,))
+
+
+def _fp16_second_moments(trainee: Trainee) -> Iterator[tuple[str, float, Tensor]]:
+    optimizer = trainee.precision.updater.optimizer
+    names = {parameter: name for name, parameter in trainee.model.named_parameters()}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for moment in (state[key] for key in _SECOND_MOMENTS if key in state):
+                if moment.dtype == torch.float16 and isinstance(group.get("eps"), int | float):
+                    yield names.get(parameter, ""), group["eps"], moment

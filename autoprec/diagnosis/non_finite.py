@@ -1,0 +1,135 @@
+"""Tracing an inf, a NaN or an exception back to the op where it began."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from autoprec.core.modes import FP16_MAX, FP16_SMALLEST
+from autoprec.diagnosis.defects import Defect, format_of, number, subject
+from autoprec.diagnosis.replay import Raised, Trace
+from autoprec.instruments.ops import FILLS, PRODUCTS
+from autoprec.instruments.ranges import peak_of
+from autoprec.instruments.tracer import Op, counterparts
+from autoprec.workload.user_code import one_line
+
+_LIMIT = f"fp16's limit of {FP16_MAX:,.0f}"
+_FINITE_MASK = "use torch.finfo(x.dtype).min, or -1e4, in place of the constant"
+# Ops that give inf or NaN for an operand of zero.
+_SINGULAR_AT_ZERO = frozenset(
+    {"div", "reciprocal", "rsqrt", "log", "log2", "log10", "pow", "atan2"}
+)
+
+
+def find_defect(
+    trace: Trace, allowed: Callable[[str | None], float], fp32: Trace | None = None
+) -> Defect | None:
+    """The root defect of a pass. `allowed` is the largest fp16 value that a module may hold.
+
+    The same pass in fp32, if given, supplies the true values for the message.
+    """
+    if trace.raised:
+        return _exception(trace.raised)
+    truth = counterparts(trace.ops, fp32.ops) if fp32 else {}
+    too_large = [
+        op
+        for op in trace.ops
+        if op.dtype == torch.float16
+        and not op.in_backward
+        and _peak(op) > allowed(op.module)
+        and (op.finite or _has_finite_arguments(op))
+    ]
+    # An overflow comes first even if a clamp or a division hid it: what follows is its doing.
+    origins = [op for op in too_large if math.isinf(_peak(op))]
+    if trace.spoiled:
+        origins.append(origin_of(trace.spoiled))
+    if origins:
+        origin = min(origins, key=lambda op: op.index)
+        return _non_finite(origin, truth.get(origin), trace)
+    if not too_large:
+        return None
+    op = too_large[0]
+    return Defect.at(
+        op,
+        "overflow",
+        f"{subject(op)} reaches {number(_peak(op))}, only {FP16_MAX / _peak(op):.1f}x "
+        f"below {_LIMIT}.",
+    )
+
+
+def origin_of(spoiled: Op) -> Op:
+    """Follow non-finite values upstream. A mask's -inf is passed over: it is there on purpose."""
+    upstream, frontier = {spoiled}, [spoiled]
+    while frontier:
+        for op in frontier.pop().inputs:
+            if not op.finite and op not in upstream:
+                upstream.add(op)
+                frontier.append(op)
+    in_order = sorted(upstream, key=lambda op: op.index)
+    births = [op for op in in_order if op.name not in FILLS and _has_finite_arguments(op)]
+    unmistakable = [op for op in births if not _could_be_a_mask(op)]
+    first_nan = [op for op in in_order if math.isnan(op.high)]
+    return (unmistakable or births or first_nan or in_order)[0]
+
+
+def _peak(op: Op) -> float:
+    return peak_of(op.name, op.low, op.high)
+
+
+def _has_finite_arguments(op: Op) -> bool:
+    return all(source.finite for source in op.inputs) and all(
+        bool(leaf.isfinite().all()) for leaf in op.leaves
+    )
+
+
+def _could_be_a_mask(op: Op) -> bool:
+    return math.isfinite(op.high) and op.name not in PRODUCTS and not op.in_backward
+
+
+def _largest_argument(op: Op) -> float:
+    leaves = [leaf.abs().max().item() for leaf in op.leaves]
+    return max([*(source.magnitude for source in op.inputs), *leaves], default=0.0)
+
+
+def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
+    what, result = subject(op), "NaN" if math.isnan(op.high) else "inf"
+    at_scale = f" at a loss scale of {trace.scale:g}" if op.in_backward else ""
+    if constant := next((c for c in op.constants if FP16_MAX < abs(c) < math.inf), None):
+        message = f"{what} uses the constant {constant:g}, which is beyond {_LIMIT}."
+        return Defect.at(op, "overflow", message, _FINITE_MASK if constant < 0 else None)
+    zero_operand = result == "NaN" or (op.inputs and op.inputs[-1].low == 0)
+    if op.name in _SINGULAR_AT_ZERO and (zero_operand or op.name.startswith("log")):
+        in_fp32 = f" In fp32 it stays within {number(true.magnitude)}." if true else ""
+        return Defect.at(
+            op,
+            "underflow",
+            f"{what} is {result}{at_scale}: an operand that should be small has become exactly "
+            f"zero (fp16 holds nothing under {FP16_SMALLEST:.0e}).{in_fp32}",
+            "add an epsilon that half precision can hold, such as 1e-4, before the root or division",
+        )
+    if not _has_finite_arguments(op):
+        message = f"{what} is {result}: it is given inf, as when a whole row is masked."
+        return Defect.at(op, "overflow", message, _FINITE_MASK)
+    value = _largest_argument(op) if op.name == "_to_copy" else true and true.magnitude
+    limit = _LIMIT if op.dtype == torch.float16 else f"what {format_of(op)} holds"
+    if value and value > FP16_MAX:
+        message = f"{what} reaches {number(value)}{at_scale}, beyond {limit}."
+    else:
+        message = (
+            f"{what} is {result}{at_scale}, from inputs up to {number(_largest_argument(op))}."
+        )
+    if trace.clean:
+        message += " A later op hides it, so the loss is finite but wrong."
+    elif op.in_backward:
+        message += " A loss scale low enough for it would flush other gradients to zero."
+    return Defect.at(op, "overflow", message, _FINITE_MASK if _could_be_a_mask(op) else None)
+
+
+def _exception(raised: Raised) -> Defect:
+    cause, message, edit = "unsupported", one_line(raised.error), None
+    if "without overflow" in message:
+        constant = max(raised.constants, key=abs, default=None)
+        value = "a constant" if constant is None else f"the constant {constant:g}"
+        cause, edit = "overflow", _FINITE_MASK
+        message = f"{raised.op or 'an op'} raises, because half precision cannot hold {value}."
+    return Defect(cause, message, raised.module, raised.source, raised.op, edit=edit)

@@ -1,0 +1,111 @@
+"""Making a pass again, under the tracer and in any precision, without changing the model."""
+
+import math
+import traceback
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from autoprec.core.recipe import Recipe
+from autoprec.instruments import bulk
+from autoprec.instruments.ops import sample_of
+from autoprec.instruments.tracer import SAMPLE_SIZE, Op, Tracer
+from autoprec.training.buffers import BufferSnapshot
+from autoprec.training.layout import Layout
+from autoprec.trials.trainee import Moment, Trainee
+from autoprec.workload.user_code import (
+    UserCodeError,
+    calling,
+    innermost_frame,
+    is_out_of_memory,
+    source_line,
+)
+
+
+@dataclass(frozen=True)
+class Raised:
+    error: BaseException
+    module: str | None
+    source: str | None
+    op: str | None
+    constants: list[float]
+
+
+@dataclass
+class Trace:
+    scale: float
+    ops: list[Op] = field(default_factory=list)
+    loss: float = math.nan
+    raised: Raised | None = None
+    spoiled: Op | None = None
+    """The op that wrote a non-finite loss or gradient, if there is one."""
+    gradients: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
+    """For each parameter, a sample of its scaled gradient and its size."""
+
+    @property
+    def clean(self) -> bool:
+        return self.raised is None and self.spoiled is None and math.isfinite(self.loss)
+
+
+def replay(
+    trainee: Trainee,
+    moment: Moment,
+    recipe: Recipe | None,
+    *,
+    scale: float | None = None,
+    keep_samples: bool = False,
+) -> Trace:
+    """With no recipe, in strict fp32. With a loss scale, backward too."""
+    model = trainee.model
+    layout = Layout(recipe or Recipe(), model)
+    trace, tracer = Trace(scale or 1.0), Tracer(model, keep_samples=keep_samples)
+    backward = scale is not None and moment.training
+    with layout.borrowed(), nullcontext() if recipe else trainee.in_strict_fp32():
+        buffers = BufferSnapshot(model)
+        buffers.take()
+        batch = trainee.prepare(moment)
+        try:
+            with tracer, torch.set_grad_enabled(backward):
+                loss = trainee.loss(batch, layout)
+                trace.loss = loss.item()
+                if not math.isfinite(trace.loss):
+                    trace.spoiled = tracer.producer(loss)
+                elif backward:
+                    with calling("the backward pass"):
+                        (loss.float() * trace.scale).backward()
+            _read_gradients(trainee, tracer, trace)
+        except UserCodeError as error:
+            if is_out_of_memory(error.__cause__):
+                raise
+            trace.raised = _raised(error.__cause__ or error, trainee, tracer)
+        finally:
+            model.zero_grad()
+            buffers.restore()
+            trainee.report(int(backward))
+    trace.ops = tracer.ops
+    return trace
+
+
+def _read_gradients(trainee: Trainee, tracer: Tracer, trace: Trace) -> None:
+    for name, parameter in trainee.model.named_parameters():
+        if (gradient := parameter.grad) is None or gradient.is_sparse:
+            continue
+        trace.gradients[name] = (sample_of(gradient, SAMPLE_SIZE).cpu().double(), gradient.numel())
+        if not trace.spoiled and not bulk.total_norm([gradient]).isfinite():
+            trace.spoiled = tracer.producer(gradient)
+
+
+def _raised(error: BaseException, trainee: Trainee, tracer: Tracer) -> Raised:
+    names = {id(module): name for name, module in trainee.model.named_modules()}
+    owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frame = innermost_frame(error, "user", "library")
+    op, constants = tracer.failed_op or (None, [])
+    return Raised(
+        error=error.with_traceback(None),
+        module=next((names[owner] for owner in reversed(owners) if owner in names), None),
+        source=source_line(*frame) if frame else None,
+        op=op or None,
+        constants=constants,
+    )

@@ -1,0 +1,174 @@
+"""`check`: hold today's code to one saved baseline."""
+
+import shlex
+import time
+from pathlib import Path
+from typing import Literal
+
+from autoprec.core.baseline import Baseline, load_baseline, save_baseline
+from autoprec.core.devices import Hardware
+from autoprec.core.errors import AutoprecError, OutOfTime
+from autoprec.core.files import located, shown
+from autoprec.core.findings import Finding
+from autoprec.core.options import Method, Options
+from autoprec.core.progress import Progress
+from autoprec.core.results import BaselineCheck, Check
+from autoprec.diagnosis.assessor import evidence_of
+from autoprec.regression.gates import Gates, Observed
+from autoprec.regression.observe import observe
+from autoprec.trials.lab import Lab, Source, open_lab
+from autoprec.trials.pool import probe_machine
+from autoprec.workload.definition import Workload
+
+
+def check_baseline(
+    path: Path,
+    run_options: Options,
+    progress: Progress,
+    *,
+    strict: bool = False,
+    update: bool = False,
+    workload: Workload | None = None,
+) -> BaselineCheck:
+    """Of `run_options`, only where and how long to run counts; the method is the baseline's."""
+    name, baseline = shown(path), load_baseline(path)
+    source: Source | None = workload or baseline.model_path(path)
+    if source is None:
+        raise AutoprecError(
+            f"{name} was tuned from Python and has no model file; "
+            "check it with autoprec.check(path, workload=...)"
+        )
+    method = baseline.options
+    if method.checkpoint:
+        method = method.replace(checkpoint=str(located(method.checkpoint, path.parent)))
+    options = run_options.replace(**dict(method))
+    result = BaselineCheck(
+        baseline=name,
+        status="inconclusive",
+        precision=baseline.recipe.precision,
+        hardware=baseline.hardware.name,
+    )
+    now, out_of_time, lab = Observed(), False, None
+    try:
+        options, emulated = _where_to_run(baseline, options)
+        with open_lab(source, options, emulated, progress) as lab:
+            if lab.hardware.precisions[baseline.recipe.precision] == "unavailable":
+                raise _CannotRun(f"the {lab.hardware.name} cannot run {baseline.recipe.precision}")
+            observe(lab, baseline, now)
+    except _CannotRun as reason:
+        now.obstacle = str(reason)
+    except OutOfTime:
+        now.obstacle, out_of_time = "the budget ran out", True
+
+    checks = list(Gates(name, baseline, now, against_saved=not update))
+    if strict:
+        checks = [_strictly(check) for check in checks]
+    status = _status(checks, undecided=out_of_time or not now.complete)
+    result = result.replace(status=status, checks=tuple(checks), findings=_findings(now))
+    if lab:
+        notes = _notes(baseline, lab)
+        result = result.replace(numerics=lab.numerics, training_steps=lab.passes, notes=notes)
+        if update and status == "passed":
+            _update(path, baseline, lab, now)
+            result = result.replace(updated=True)
+    if status == "failed":
+        still_passes = _status(
+            list(Gates(name, baseline, now, against_saved=False)), undecided=False
+        )
+        drifted = _status(list(Gates(name, baseline, now, against_saved=True)), undecided=False)
+        if still_passes == "failed":
+            result = result.replace(mend=_tune_command(path, source, method))
+        elif drifted == "failed":
+            result = result.replace(mend=shlex.join(["autoprec", "check", "--update", name]))
+    return result.replace(seconds=time.monotonic() - progress.started)
+
+
+class _CannotRun(Exception):
+    pass
+
+
+def _where_to_run(baseline: Baseline, options: Options) -> tuple[Options, Hardware | None]:
+    """The options with a device, and the GPU to emulate if the real one is not here."""
+    saved = baseline.hardware
+    if saved.kind == "cpu":
+        return options.replace(device=options.device or "cpu"), None
+    if options.device not in (None, "cpu") or (options.cluster and baseline.numerics == "native"):
+        return options, None
+    if baseline.numerics == "native" and probe_machine(options.device).name == saved.name:
+        return options, None
+    if saved.kind != "cuda":
+        raise _CannotRun(f"there is no {saved.name} here, and only CUDA GPUs can be emulated")
+    return options, saved
+
+
+def _strictly(check: Check) -> Check:
+    if check.status != "skipped":
+        return check
+    return check.replace(status="failed", reason=f"not checked (--strict): {check.reason}")
+
+
+def _status(checks: list[Check], *, undecided: bool) -> Literal["passed", "failed", "inconclusive"]:
+    statuses = {check.status for check in checks}
+    if "failed" in statuses:
+        return "failed"
+    return "inconclusive" if undecided or "inconclusive" in statuses else "passed"
+
+
+def _findings(now: Observed) -> tuple[Finding, ...]:
+    runs = [run for run in (now.reference, now.soak) if run and run.diagnosis]
+    found = [finding for run in runs if run.diagnosis for finding in run.diagnosis.findings]
+    return (*(now.paired.findings if now.paired else ()), *found)
+
+
+def _notes(baseline: Baseline, lab: Lab) -> tuple[str, ...]:
+    saved, now = baseline.versions.by_name(), lab.profile.versions.by_name()
+    notes = [
+        f"{name} changed from {saved.get(name) or 'none'} to {now.get(name) or 'none'}."
+        for name in saved | now
+        if saved.get(name) != now.get(name)
+    ]
+    if lab.emulated and baseline.numerics == "native":
+        notes.append(f"No {baseline.hardware.name} is in use here, so its arithmetic was emulated.")
+    elif lab.hardware.name != baseline.hardware.name:
+        notes.append(f"Saved on the {baseline.hardware.name}; checked on the {lab.hardware.name}.")
+    return (*notes, *(() if lab.emulated else lab.hardware.warnings))
+
+
+def _update(path: Path, baseline: Baseline, lab: Lab, now: Observed) -> None:
+    """Re-record the evidence, but only from the kind of run that it came from."""
+    comparable = now.same_hardware or (lab.emulated and baseline.numerics == "emulated")
+    if not (comparable and now.paired and now.soak and now.performance):
+        raise AutoprecError(
+            f"{shown(path)} still passes, but its evidence is from the {baseline.hardware.name}; "
+            "run --update there, or tune again here"
+        )
+    seeds = len({run.seed for run in now.runs})
+    evidence = evidence_of(now.paired, now.soak, now.performance, seeds)
+    figures = {
+        "performance": evidence.performance,
+        "gap": evidence.gap,
+        "headroom": evidence.headroom,
+    }
+    # The other modes' rows described the code as it was.
+    rows = tuple(
+        row.replace(**figures) for row in baseline.candidates if row.status == "recommended"
+    )
+    summary = f"Use {baseline.recipe.precision}: it still passes, with the evidence re-recorded."
+    updated = baseline.replace(
+        evidence=evidence, candidates=rows, summary=summary, versions=lab.profile.versions
+    )
+    save_baseline(updated, path)
+
+
+def _tune_command(path: Path, source: Source, method: Method) -> str | None:
+    if not isinstance(source, Path):
+        return None
+    words, defaults = ["autoprec", "tune", shown(source)], Method()
+    for name, value in method:
+        if value != getattr(defaults, name):
+            for item in value if isinstance(value, tuple) else [value]:
+                words += [
+                    f"--{name.replace('_', '-')}",
+                    shown(item) if name == "checkpoint" else str(item),
+                ]
+    return shlex.join([*words, "--out", shown(path.parent)])

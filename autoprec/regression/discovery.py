@@ -1,0 +1,58 @@
+"""Which baselines a `check` is about."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from autoprec.core.baseline import FILE_NAME, baseline_path, load_baseline
+from autoprec.core.errors import AutoprecError
+from autoprec.core.files import shown
+from autoprec.core.suite import REPORTS, BrokenJob, Job, is_suite, load_suite
+from autoprec.hardware.catalogue import find_gpu
+
+
+def find_baselines(arguments: Sequence[Path]) -> list[Path | BrokenJob]:
+    """Each argument is a baseline, its folder, or a suite."""
+    if arguments:
+        return list(dict.fromkeys(found for path in arguments for found in _expand(path)))
+    if found := sorted(REPORTS.glob(f"*/{FILE_NAME}")):
+        return list(found)
+    raise AutoprecError(f"no {REPORTS}/*/{FILE_NAME} to check; run `autoprec tune MODEL.py` first")
+
+
+def _expand(path: Path) -> Iterator[Path | BrokenJob]:
+    try:
+        if path.suffix == ".py":
+            raise AutoprecError(f"{shown(path)} is a model file; check takes a baseline or a suite")
+        jobs = load_suite(path, {}) if is_suite(path) else None
+    except AutoprecError as error:
+        yield BrokenJob(shown(path), str(error))
+        return
+    if jobs is None:
+        yield baseline_path(path)
+    for job in jobs or ():
+        try:
+            yield from _baselines_of(job) if isinstance(job, Job) else [job]
+        except AutoprecError as error:
+            yield BrokenJob(job.name, str(error))
+
+
+def _baselines_of(job: Job) -> list[Path]:
+    if job.options.out:
+        paths = [Path(job.options.out, FILE_NAME)]
+    elif job.options.target:
+        paths = [job.reports / f"{job.name}-{find_gpu(job.options.target).id}" / FILE_NAME]
+    else:  # whichever real device it was tuned on
+        similar = sorted(job.reports.glob(f"{glob.escape(job.name)}-*/{FILE_NAME}"))
+        paths = [path for path in similar if _was_tuned_natively(path, job.name)]
+    if not paths or not paths[0].exists():
+        raise AutoprecError(f"job '{job.name}' has no baseline; run `autoprec tune` on the suite")
+    for path in paths:
+        if load_baseline(path).model_path(path) != job.model:
+            raise AutoprecError(f"{shown(path)} is not a baseline of {shown(job.model)}")
+    return paths
+
+
+def _was_tuned_natively(path: Path, name: str) -> bool:
+    baseline = load_baseline(path)
+    return not baseline.options.target and path.parent.name == f"{name}-{baseline.hardware.label}"

@@ -1,0 +1,71 @@
+"""Re-running a baseline's recipe: one paired run, the soak and the timing. No search."""
+
+from autoprec.core.baseline import Baseline
+from autoprec.core.errors import AutoprecError
+from autoprec.core.modes import Mode
+from autoprec.diagnosis.assessor import Assessor, ReferenceFailure
+from autoprec.regression.gates import Observed, speed_limit
+from autoprec.trials.lab import Lab
+from autoprec.trials.performance import estimated, measured
+from autoprec.trials.task import AccidentError
+from autoprec.trials.timing import Count
+
+_REMEASUREMENTS = 2
+
+
+def observe(lab: Lab, baseline: Baseline, now: Observed) -> None:
+    """Fill in `now`, as far as today's code gets."""
+    recipe, saved = baseline.recipe, baseline.evidence
+    now.modules = lab.profile.modules
+    now.same_hardware = not lab.emulated and (
+        (lab.hardware.name, lab.hardware.precisions)
+        == (baseline.hardware.name, baseline.hardware.precisions)
+    )
+    if not set(recipe.keep_fp32) <= now.modules.keys():
+        now.obstacle = "the recipe cannot be applied"
+        return
+    assessor = Assessor(lab, baseline.reference, steps_ahead=saved.paired_steps + saved.soak_steps)
+    seed, steps = saved.paired_seed, assessor.full_length(recipe)
+    try:
+        assessor.fit_in_memory(seed, steps)
+        reference = assessor.reference_run(seed, steps)
+        now.reference = reference if assessor.fp32_fits else None
+        assessor.steps_ahead = saved.soak_steps
+        if assessor.is_reference(recipe, saved.performance):
+            now.paired = assessor.assess_reference(seed)
+        else:
+            now.paired = assessor.assess(recipe, seed, steps)
+            if now.paired.failed and lab.profile.hardware.kind != "cpu":
+                assessor.measure_noise(seed)
+                now.paired = assessor.assess(recipe, seed, steps)
+    except ReferenceFailure as failure:
+        now.reference, now.obstacle = failure.run, "fp32 itself fails"
+        return
+    if any(fault.kind != "behind" for fault in now.faults):
+        return
+    assessor.steps_ahead = 0
+    now.soak = assessor.soak(recipe)
+    lab.progress.stage("timing", 0)
+    try:
+        _measure_performance(assessor, baseline, now)
+    except (AccidentError, AutoprecError) as error:
+        if now.complete:  # nothing else would report it
+            raise AutoprecError(f"while timing: {error}") from None
+
+
+def _measure_performance(assessor: Assessor, baseline: Baseline, now: Observed) -> None:
+    lab, recipe = assessor.lab, baseline.recipe
+    if lab.emulated:
+        now.reduced_share = lab.run(Count(recipe=recipe)).reduced_share
+        if target := baseline.options.target:
+            now.performance = estimated(lab, recipe, baseline.reference, target)
+        return
+    is_gated = now.same_hardware and recipe.precision is not Mode.FP32 and assessor.fp32_fits
+    fp32 = baseline.reference if is_gated else None
+    limit = speed_limit(baseline.evidence.performance)
+    # A busy machine can spoil one measurement, so a failure counts only if it repeats.
+    for repeat in range(1 + _REMEASUREMENTS):
+        now.performance = measured(lab, recipe, fp32, fp32_split=assessor.split, repeat=repeat)
+        if not is_gated or (now.performance.speedup or limit) >= limit:
+            break
+    now.reduced_share = now.performance and now.performance.reduced_share

@@ -1,0 +1,72 @@
+"""The cells of the tables, as text, for every format that shows them."""
+
+from collections.abc import Sequence
+
+from autoprec.core.results import Candidate, Check, Performance
+from autoprec.core.wording import percent, size, times
+
+Table = tuple[list[str], list[list[str]]]
+CHECK_HEADERS = ["check", "saved", "now", "limit", "result"]
+
+
+def candidate_table(candidates: Sequence[Candidate]) -> Table:
+    """Headers and rows. A cell may hold line breaks; a column with nothing in it is left out."""
+    costs = [row.performance for row in candidates if row.performance]
+    estimated = any(cost.speed_source == "estimated" for cost in costs)
+    label = "\nestimated" if estimated else ""
+    headers = [
+        "recipe",
+        f"step ms{label}",
+        f"speed-up{label or chr(10) + '95% interval'}",
+        f"memory\n{costs[0].memory_source}" if costs else "memory",
+        "reduced\nmatmul",
+        "gap to\nfp32",
+        "fp16\nheadroom",
+        "verdict",
+    ]
+    rows = [
+        [
+            "\n".join([row.precision, *(f"+ {change}" for change in row.changes)]),
+            *(_costs(row.performance) if row.performance else [""] * 4),
+            "" if row.gap is None else percent(row.gap),
+            times(row.headroom) if row.headroom else "",
+            f"{row.status}: {row.reason}" if row.reason else row.status,
+        ]
+        for row in candidates
+    ]
+    used = [index for index in range(len(headers)) if any(row[index] for row in rows)]
+    return [headers[index] for index in used], [[row[index] for index in used] for row in rows]
+
+
+def _costs(cost: Performance) -> list[str]:
+    speedup = times(cost.speedup) if cost.speedup else ""
+    if cost.speedup_interval:
+        low, high = cost.speedup_interval
+        speedup += f" +-{(high - low) / 2:.2f}"
+    return [
+        f"{cost.step_ms:.3g}" if cost.step_ms < 100 else f"{cost.step_ms:,.0f}",
+        speedup,
+        size(cost.memory_bytes) + ("" if cost.fits else "\ntoo large"),
+        f"{cost.reduced_share:.0%}",
+    ]
+
+
+def check_row(check: Check) -> list[str]:
+    """The cells under CHECK_HEADERS."""
+
+    def figure(value: float | None) -> str:
+        if value is None:
+            return ""
+        if check.unit == "number":
+            return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+        return {"share": percent, "times": times, "bytes": size}[check.unit](value)
+
+    sign = "<=" if check.bound == "at most" else ">="
+    unit = " (steps)" if check.name == "finite" else ""
+    return [
+        check.name + (" (estimated)" if check.estimated else unit),
+        figure(check.saved),
+        figure(check.now),
+        "" if check.limit is None else f"{sign} {figure(check.limit)}",
+        f"{check.status}: {check.reason}" if check.reason else check.status,
+    ]

@@ -1,0 +1,194 @@
+"""Results for a terminal, in 100 columns."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+import yaml
+from tabulate import tabulate
+
+from autoprec.core.baseline import Baseline
+from autoprec.core.devices import Hardware
+from autoprec.core.findings import Finding
+from autoprec.core.modes import FP16_MAX
+from autoprec.core.results import (
+    BaselineCheck,
+    Candidate,
+    CheckResult,
+    DiagnoseResult,
+    Numerics,
+    SuiteResult,
+    TuneResult,
+)
+from autoprec.core.wording import counted, percent, times
+from autoprec.reporting.cells import CHECK_HEADERS, candidate_table, check_row
+
+WIDTH = 100
+_MOST_FINDINGS = 4
+
+
+def tune_text(result: TuneResult) -> str:
+    files = {"Baseline": result.baseline, "Report": result.report, "Study": result.study}
+    return _sections(
+        _title(result.model, result.hardware, result.numerics),
+        _candidates(result.candidates),
+        _paragraph(result.summary),
+        _list("Changed", result.changes),
+        _list("Shown", result.shown),
+        _findings(result.findings),
+        _list("Notes", result.notes),
+        _list("Since the baseline that this replaces", result.replaced),
+        "\n".join(f"{label + ':':<10}{path}" for label, path in files.items() if path),
+    )
+
+
+def suite_text(result: SuiteResult) -> str:
+    rows = []
+    for job in result.jobs:
+        recipe = job.result and job.result.recipe
+        detail = job.error or (job.result.summary if job.result else "")
+        rows.append([job.name, job.status, recipe.precision if recipe else "", detail])
+    details = (tune_text(job.result) for job in result.jobs if job.result)
+    overview = _table(["job", "status", "precision", "detail"], rows, figures=False)
+    return f"\n\n{'=' * WIDTH}\n\n".join([*details, overview])
+
+
+def baseline_text(baseline: Baseline) -> str:
+    evidence = baseline.evidence
+    steps = max(evidence.paired_steps, evidence.soak_steps)
+    shown = [f"Finite on {counted(evidence.seeds, 'seed')}, for up to {counted(steps, 'step')}."]
+    if evidence.gap is not None:
+        shown.append(
+            f"Gap to fp32 {percent(evidence.gap)}; final validation loss "
+            f"{evidence.final_loss:.4g} against fp32's {evidence.fp32_final_loss:.4g}."
+        )
+    return _sections(
+        _title(baseline.model or "A Python workload", baseline.hardware, baseline.numerics),
+        _candidates(baseline.candidates),
+        _paragraph(baseline.summary),
+        _list("Changed", baseline.changes),
+        _list("Shown", shown),
+    )
+
+
+def diagnose_text(result: DiagnoseResult) -> str:
+    scanned = [
+        [
+            f"{batch.data} {batch.batch}",
+            f"{batch.peak:,.0f}" if batch.peak else "",
+            times(FP16_MAX / batch.peak) if batch.peak and batch.finite else "not finite",
+            batch.module or "",
+        ]
+        for batch in result.scanned
+    ]
+    fix = result.fix and yaml.safe_dump(result.fix.to_dict(), sort_keys=False, allow_unicode=True)
+    return _sections(
+        _title(result.model, result.hardware, result.numerics, speeds=False),
+        _paragraph(f"{result.status.capitalize()}. {result.summary}"),
+        _findings(result.findings),
+        _table(["batch", "largest fp16 value", "headroom", "module"], scanned),
+        f"Tested fix:\n{textwrap.indent(fix.rstrip(), '  ')}" if fix else "",
+        _list("Notes", result.notes),
+    )
+
+
+def check_text(result: CheckResult) -> str:
+    statuses = [baseline.status for baseline in result.baselines]
+    tally = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+    skipped = sum(check.status == "skipped" for check in result.checks)
+    closing = f"Baselines: {tally}." + (f" {counted(skipped, 'check')} skipped." if skipped else "")
+    return _sections(*map(baseline_check_text, result.baselines), closing)
+
+
+def baseline_check_text(result: BaselineCheck) -> str:
+    if result.error:
+        return f"{result.baseline}: error\n{textwrap.indent(result.error, '  ')}"
+    emulated = ", emulated" if result.numerics == "emulated" else ""
+    return _sections(
+        _paragraph(
+            f"{result.baseline} ({result.precision} on the {result.hardware}{emulated}): "
+            + result.status
+            + (", evidence updated" if result.updated else "")
+        ),
+        _table(CHECK_HEADERS, [check_row(check) for check in result.checks]),
+        _findings(result.findings),
+        _list("Notes", result.notes),
+        f"Undo the change, or accept it with:\n  {result.mend}" if result.mend else "",
+    )
+
+
+def probe_text(hardware: Hardware) -> str:
+    facts = [
+        hardware.device or "from the catalogue",
+        hardware.compute_capability and f"compute capability {hardware.compute_capability}",
+        hardware.kind == "cuda"
+        and ("Tensor Cores" if hardware.tensor_cores else "no Tensor Cores"),
+        hardware.memory_gib and f"{hardware.memory_gib:.3g} GiB",
+    ]
+    rows = [[mode, support] for mode, support in hardware.precisions.items()]
+    return _sections(
+        _paragraph(f"{hardware.name} ({', '.join(fact for fact in facts if fact)})"),
+        _table(["precision", "support"], rows, figures=False),
+        _list("Notes", hardware.notes),
+        _list("Warnings", hardware.warnings),
+    )
+
+
+def _title(model: str, hardware: Hardware, numerics: Numerics, *, speeds: bool = True) -> str:
+    how = "arithmetic emulated on the CPU" + (", speed and memory estimated" if speeds else "")
+    return _paragraph(
+        f"{model} on the {hardware.name}{f' ({how})' if numerics == 'emulated' else ''}"
+    )
+
+
+def _candidates(candidates: Sequence[Candidate]) -> str:
+    return _table(*candidate_table(candidates))
+
+
+def _table(headers: list[str], rows: list[list[str]], *, figures: bool = True) -> str:
+    """The last column is wrapped into whatever width the others leave."""
+    if not rows:
+        return ""
+    widths = [
+        max(len(line) for cell in column for line in cell.split("\n"))
+        for column in zip(headers, *rows, strict=True)
+    ]
+    room = max(12, WIDTH - sum(width + 2 for width in widths[:-1]))
+    cells = [[*row[:-1], textwrap.fill(row[-1], room, break_on_hyphens=False)] for row in rows]
+    middle = ["right" if figures else "left"] * (len(headers) - 2)
+    # Given as headers, tabulate would pad each column by two more.
+    lines = tabulate(
+        [headers, *cells],
+        tablefmt="plain",
+        colalign=["left", *middle, "left"],
+        disable_numparse=True,
+    ).splitlines()
+    lines.insert(max(header.count("\n") + 1 for header in headers), "-" * max(map(len, lines)))
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _findings(findings: Sequence[Finding]) -> str:
+    if not findings:
+        return ""
+    lines = ["Findings:"]
+    for finding in findings[:_MOST_FINDINGS]:
+        heading = " in ".join(filter(None, [finding.cause, finding.precision]))
+        lines.append(_paragraph(": ".join(filter(None, [heading, finding.place])), "  - "))
+        lines += [_paragraph(text, "    ") for text in (finding.message, finding.remedy) if text]
+    if len(findings) > _MOST_FINDINGS:
+        lines.append(f"  ...and {len(findings) - _MOST_FINDINGS} more, which --json lists.")
+    return "\n".join(lines)
+
+
+def _list(title: str, items: Iterable[str]) -> str:
+    lines = [_paragraph(item, "  - ") for item in items]
+    return "\n".join([f"{title}:", *lines]) if lines else ""
+
+
+def _paragraph(text: str, lead: str = "") -> str:
+    return textwrap.fill(
+        text, WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
+    )
+
+
+def _sections(*sections: str) -> str:
+    return "\n\n".join(filter(None, sections))

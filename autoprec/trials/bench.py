@@ -1,0 +1,131 @@
+"""What lives in a worker between tasks: the workload, its data and the device. Never a model."""
+
+import hashlib
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from autoprec.core.devices import Hardware
+from autoprec.core.modes import Mode
+from autoprec.core.recipe import Recipe
+from autoprec.emulation.cuda_api import redirect_cuda
+from autoprec.emulation.numerics import cuda_numerics
+from autoprec.emulation.strict import autocast_ignored
+from autoprec.hardware.probe import probe_device
+from autoprec.instruments.census import count_flops
+from autoprec.instruments.ops import sample_of
+from autoprec.training.layout import Layout, allow_tf32
+from autoprec.training.precision import NoTF32Warning, apply
+from autoprec.trials.task import Setup
+from autoprec.trials.trainee import Trainee
+from autoprec.workload.batches import copy_to, tensors_in
+from autoprec.workload.job import Job
+from autoprec.workload.model_file import import_workload
+from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory, is_user_file
+
+# Below this a forward pass is faster on one thread, and far faster when other cores are busy.
+_FLOPS_WORTH_THREADS = 5e8
+
+
+class Bench:
+    def __init__(self, setup: Setup, report: Callable[[int], None] = lambda passes: None) -> None:
+        self.setup, self.method = setup, setup.method
+        self.report = report
+        """Called with the passes done since the last call; 0 is just a sign of life."""
+        self.lifetime = ExitStack()
+        self.had_error = False
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """The real device."""
+        return probe_device("cpu" if self.setup.emulated else self.setup.device)
+
+    @cached_property
+    def device(self) -> torch.device:
+        device = torch.device(self.hardware.device or "cpu")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
+
+    @property
+    def has_tf32(self) -> bool:
+        return (self.setup.emulated or self.hardware).precisions[Mode.TF32] != "unavailable"
+
+    @cached_property
+    def job(self) -> Job:
+        device = self.device  # before the user's code, for which "cuda" must mean this one
+        warnings.filterwarnings("ignore", category=NoTF32Warning)
+        if self.setup.emulated:
+            self.lifetime.enter_context(redirect_cuda(self.setup.emulated, is_user_file))
+        # Pairing and tracing need to see each op.
+        self.lifetime.enter_context(torch.compiler.set_stance("force_eager"))
+        if self.setup.model_path:
+            workload = import_workload(Path(self.setup.model_path))
+        else:
+            with calling("loading the workload in a worker"):
+                workload = pickle.loads(self.setup.pickled_workload or b"")
+        torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
+        return Job(workload, self.method, device)
+
+    @cached_property
+    def threads(self) -> int:
+        """CPU threads for a trial. It depends on the model alone, so that results repeat."""
+        share = max(1, torch.get_num_threads() // self.setup.neighbours)
+        try:
+            model, _, _ = self.job.build(self.method.seed)
+            batch = copy_to(next(self.job.data.training(self.method.seed)).content, self.device)
+            layout = Layout(Recipe(), model)
+            layout.install()
+            flops = count_flops(model, lambda: self.job.loss(model, layout.cast(batch)))
+        except UserCodeError as error:
+            if not is_out_of_memory(error.__cause__):
+                raise
+            return share
+        return share if flops > _FLOPS_WORTH_THREADS else 1
+
+    @contextmanager
+    def numerics(self, recipe: Recipe, *, strict: bool = False) -> Iterator[None]:
+        """The arithmetic that a run under this recipe sees; with `strict`, fp32 throughout."""
+        torch.set_num_threads(self.threads)
+        self.set_tf32(recipe, strict=strict)
+        emulates = self.setup.emulated is not None and not strict
+        with (
+            cuda_numerics(half=emulates, tf32=emulates and self.has_tf32),
+            autocast_ignored() if strict else nullcontext(),
+        ):
+            yield
+
+    def set_tf32(self, recipe: Recipe, *, strict: bool = False) -> None:
+        allow_tf32(matmul=recipe.precision is Mode.TF32, convolution=not strict)
+
+    def trainee(self, recipe: Recipe, seed: int, *, split: int = 1) -> Trainee:
+        """A fresh model under the recipe. `split` trains on each batch in that many pieces."""
+        model, optimizer, schedule = self.job.build(seed)
+        fingerprint = self._fingerprint(model, seed)
+        warmup = min(recipe.warmup_steps, self.method.steps // 3)  # so that trials reach the peak
+        precision = apply(
+            recipe.replace(warmup_steps=warmup),
+            model,
+            optimizer,
+            scheduler=schedule,
+            accumulate=self.method.accumulate,
+        )
+        self.report(0)
+        return Trainee(self.job, precision, seed, split, fingerprint, self.report)
+
+    def _fingerprint(self, model: nn.Module, seed: int) -> str:
+        data = self.job.data
+        batches = [*islice(data.training(seed), 2), data.validation(seed)[0]]
+        tensors: list[Tensor] = [*model.parameters(), *tensors_in([b.content for b in batches])]
+        digest = hashlib.sha256()
+        for tensor in tensors:
+            if tensor.layout == torch.strided and not isinstance(tensor, nn.UninitializedParameter):
+                digest.update(repr(sample_of(tensor, 64).tolist()).encode())
+        return digest.hexdigest()[:16]

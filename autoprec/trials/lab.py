@@ -1,0 +1,162 @@
+"""Where tasks are sent. Each runs once, and its answer is remembered."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import cloudpickle
+
+from autoprec.core.devices import Hardware
+from autoprec.core.errors import AutoprecError, OutOfTime
+from autoprec.core.files import shown
+from autoprec.core.options import Options
+from autoprec.core.progress import Progress
+from autoprec.core.results import Numerics
+from autoprec.core.runs import Fault
+from autoprec.hardware.catalogue import find_gpu
+from autoprec.trials.journal import Journal
+from autoprec.trials.pool import LocalPool, Pool
+from autoprec.trials.profile import Inspect
+from autoprec.trials.task import AccidentError, Answer, Setup, Task
+from autoprec.workload.definition import Workload
+
+Source = Path | Workload
+
+
+def name_of(source: Source) -> str:
+    return source.name if isinstance(source, Workload) else shown(source)
+
+
+def resolve_target(options: Options) -> tuple[Options, Hardware | None]:
+    """The options with the target's name in its catalogue form, and that GPU."""
+    if options.target is None:
+        return options, None
+    if options.device not in (None, "cpu"):
+        raise AutoprecError("--target emulates a GPU on the CPU, so it cannot go with --device")
+    gpu = find_gpu(options.target)
+    return options.replace(target=gpu.id), gpu.describe()
+
+
+def require_files(source: Source, options: Options) -> None:
+    files = [("model file", source), ("checkpoint", options.checkpoint)]
+    for kind, path in files:
+        if isinstance(path, Path | str) and not Path(path).is_file():
+            problem = "is a folder" if Path(path).is_dir() else "does not exist"
+            raise AutoprecError(f"the {kind} {shown(path)} {problem}")
+
+
+class Lab:
+    def __init__(self, pool: Pool, setup: Setup, options: Options, progress: Progress) -> None:
+        started = progress.started
+        self.method, self.emulated, self.progress = setup.method, setup.emulated, progress
+        self.passes = 0
+        """Every forward-and-backward pass that was run, for any purpose."""
+        self.journal = Journal(None, "")
+        self._pool = pool
+        self._counting = threading.Lock()
+        self._deadline = started + options.budget if options.budget else None
+        progress.stage("loading the model", 0)
+        try:
+            self.profile = self.run(Inspect())
+        except AccidentError as accident:
+            raise accident_in_fp32(accident.fault) from None
+        except OutOfTime:
+            raise OutOfTime("the budget ran out while the model was loading") from None
+
+    def resume_from(self, path: Path) -> None:
+        """Keep a journal there, and take up what an earlier run of the same job finished."""
+        profile = self.profile
+        job = (profile.fingerprint, profile.versions, profile.hardware.name, self.method)
+        self.journal = Journal(path, repr(job))
+
+    @property
+    def hardware(self) -> Hardware:
+        """What the answers are for."""
+        return self.emulated or self.profile.hardware
+
+    @property
+    def numerics(self) -> Numerics:
+        return "emulated" if self.emulated else "native"
+
+    def require_support(self) -> None:
+        hardware, asked = self.hardware, self.method.precision
+        if asked and all(hardware.precisions[mode] == "unavailable" for mode in asked):
+            raise AutoprecError(
+                f"the {hardware.name} cannot run {', '.join(asked)}. {' '.join(hardware.notes)} "
+                "Use --target to answer for a GPU that can."
+            )
+
+    def run(self, task: Task[Answer]) -> Answer:
+        answer = self.journal.get(task)
+        if answer is None:
+            if self.progress.stop.is_set():
+                raise KeyboardInterrupt
+            answer = self._pool.run(task, self._deadline, self._advance).answer
+            self.journal.put(task, answer)
+        if isinstance(answer, Fault):
+            raise AccidentError(answer)
+        return cast(Answer, answer)
+
+    def prefetch(self, tasks: Iterable[Task[Any]]) -> None:
+        """Put idle workers on tasks that are likely to be asked for.
+
+        Decisions are still made one at a time, from `run`, so they never depend on how many
+        workers there are. This returns when all are done, so timing has its device to itself.
+        """
+        if self._pool.size == 1:
+            return
+        with ThreadPoolExecutor(self._pool.size) as threads:
+            try:
+                for future in [threads.submit(self.run, task) for task in tasks]:
+                    future.exception()  # `run` raises it again if the task is ever needed
+            except BaseException:
+                self._pool.interrupt()
+                raise
+
+    def _advance(self, passes: int) -> None:
+        with self._counting:
+            self.passes += passes
+            self.progress.advance(passes)
+
+
+def accident_in_fp32(fault: Fault) -> AutoprecError:
+    if fault.kind == "exit" and fault.detail and "sys.exit" in fault.detail:
+        return AutoprecError(fault.detail)
+    return AutoprecError(f"in plain fp32, the model's process {fault.detail}")
+
+
+@contextmanager
+def open_lab(
+    source: Source, options: Options, emulated: Hardware | None, progress: Progress
+) -> Iterator[Lab]:
+    require_files(source, options)
+    method = options.method
+    if method.checkpoint:
+        method = method.replace(checkpoint=str(Path(method.checkpoint).resolve()))
+    setup = Setup(method=method, device=options.device, emulated=emulated)
+    if isinstance(source, Path):
+        setup = setup.replace(model_path=str(source.resolve()))
+    else:
+        setup = setup.replace(pickled_workload=_pickled(source))
+    pool: Pool
+    if options.cluster:
+        from autoprec.trials.cluster import ClusterPool
+
+        pool = ClusterPool(options.cluster, setup, options.hang_timeout)
+    else:
+        pool = LocalPool(setup, options.workers, options.hang_timeout)
+    with closing(pool):
+        yield Lab(pool, setup, options, progress)
+
+
+def _pickled(workload: Workload) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(workload))
+    except Exception as error:
+        raise AutoprecError(
+            f"the workload cannot be sent to a worker process ({error}); create open files, "
+            "generators and the like inside its functions"
+        ) from None

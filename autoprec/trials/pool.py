@@ -1,0 +1,88 @@
+"""Workers on this machine, one per device."""
+
+from collections.abc import Callable
+from queue import LifoQueue
+from typing import Any, Protocol
+
+from autoprec.core.devices import Hardware
+from autoprec.core.errors import AutoprecError
+from autoprec.core.runs import Fault
+from autoprec.trials.profile import FindTwins, Probe
+from autoprec.trials.task import Answer, Outcome, Setup, Task
+from autoprec.trials.worker import Worker
+
+_PROBE_TIMEOUT = 300.0
+
+
+class Pool(Protocol):
+    """Somewhere to run tasks. `run` may be called from `size` threads at once."""
+
+    size: int
+
+    def run(
+        self, task: Task[Any], deadline: float | None, advance: Callable[[int], None]
+    ) -> Outcome: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def ask_machine(task: Task[Answer], device: str | None) -> Answer:
+    """Run a task that needs no workload, in a process of its own."""
+    worker = Worker(Setup(device=device), _PROBE_TIMEOUT)
+    try:
+        answer: Any = worker.run(task).answer
+    finally:
+        worker.close()
+    if isinstance(answer, Fault):
+        raise AutoprecError(f"probing the hardware {answer.detail}")
+    return answer  # type: ignore[no-any-return]
+
+
+def probe_machine(device: str | None) -> Hardware:
+    return ask_machine(Probe(), device)
+
+
+class LocalPool:
+    def __init__(self, setup: Setup, size: int, hang_timeout: float) -> None:
+        self.size = size
+        devices = [setup.device] * size
+        if size > 1 and not setup.emulated:
+            devices = _one_device_each(setup.device, size)
+        self._workers = [
+            Worker(setup.replace(device=device, neighbours=size), hang_timeout)
+            for device in devices
+        ]
+        # Last in, first out: tasks that come one at a time keep to one warm worker.
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        for worker in reversed(self._workers):
+            self._idle.put(worker)
+
+    def run(
+        self, task: Task[Any], deadline: float | None, advance: Callable[[int], None]
+    ) -> Outcome:
+        worker = self._idle.get()
+        try:
+            return worker.run(task, deadline, advance)
+        finally:
+            self._idle.put(worker)
+
+    def interrupt(self) -> None:
+        for worker in self._workers:
+            worker.interrupt()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
+def _one_device_each(device: str | None, size: int) -> list[str | None]:
+    twins = ask_machine(FindTwins(), device).devices
+    if twins[0] == "cpu":
+        return ["cpu"] * size
+    if len(twins) < size:
+        raise AutoprecError(
+            f"--workers {size} needs {size} GPUs of one model, and this machine shows {len(twins)}"
+        )
+    return list(twins[:size])

@@ -1,0 +1,125 @@
+"""A first look at the machine and the workload."""
+
+import hashlib
+import platform
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from autoprec.core.baseline import Versions
+from autoprec.core.devices import Hardware
+from autoprec.core.errors import AutoprecError
+from autoprec.core.recipe import Knob
+from autoprec.core.records import Record
+from autoprec.core.version import __version__
+from autoprec.emulation.limits import approximations
+from autoprec.hardware.probe import gpu_count, probe_device
+from autoprec.training.updater import missing_knobs
+from autoprec.trials.bench import Bench
+from autoprec.trials.task import Task
+from autoprec.workload.batches import batch_size, can_split
+from autoprec.workload.user_code import is_user_file
+
+_FRAMEWORKS = ("accelerate", "lightning", "peft", "pytorch_lightning", "timm", "transformers")
+_BATCHES_TIMED = 8
+
+
+class Probe(Task[Hardware]):
+    """Runs in a worker, so that the caller's process never starts CUDA."""
+
+    answer_type: ClassVar = Hardware
+
+    def execute(self, bench: Bench) -> Hardware:
+        return bench.hardware
+
+
+class Twins(Record):
+    devices: tuple[str, ...]
+
+
+class FindTwins(Task[Twins]):
+    """The GPUs of the same model as the worker's own, that one first."""
+
+    answer_type: ClassVar = Twins
+
+    def execute(self, bench: Bench) -> Twins:
+        gpus = (probe_device(f"cuda:{index}") for index in range(gpu_count()))
+        twins = [gpu.device for gpu in gpus if gpu.name == bench.hardware.name]
+        return Twins(devices=tuple(filter(None, dict.fromkeys([bench.hardware.device, *twins]))))
+
+
+class Profile(Record):
+    hardware: Hardware
+    """The real device."""
+    versions: Versions
+    fingerprint: str
+    """Of the user's code, and of the weights and batches that it gives."""
+    modules: dict[str, int]
+    """Each module's name, and how many parameters it holds, with its children's."""
+    missing_knobs: tuple[Knob, ...]
+    batch_size: int
+    splittable: bool
+    loading_ms: float
+    """To get one step's batches from the user's data."""
+    notes: tuple[str, ...]
+
+
+class Inspect(Task[Profile]):
+    answer_type: ClassVar = Profile
+
+    def execute(self, bench: Bench) -> Profile:
+        if all(support == "unavailable" for support in bench.hardware.precisions.values()):
+            raise AutoprecError(" ".join(bench.hardware.warnings))
+        method, job = bench.method, bench.job
+        batches = job.data.training(method.seed)
+        first = next(batches).content
+        started = time.perf_counter()
+        for _ in islice(batches, _BATCHES_TIMED):
+            bench.report(0)
+        loading = (time.perf_counter() - started) / _BATCHES_TIMED * method.accumulate
+        with bench.numerics(method.own_settings):
+            trainee = bench.trainee(method.own_settings, method.seed)
+        model = trainee.model
+        return Profile(
+            hardware=bench.hardware,
+            versions=_versions(),
+            fingerprint=_fingerprint_of_code(bench) + trainee.fingerprint,
+            modules={
+                name: sum(p.numel() for p in module.parameters())
+                for name, module in model.named_modules(remove_duplicate=False)
+            },
+            missing_knobs=tuple(missing_knobs(trainee.precision.updater.optimizer)),
+            batch_size=batch_size(first),
+            splittable=can_split(first, 2),
+            loading_ms=1000 * loading,
+            notes=(*job.notes.values(), *(approximations(model) if bench.setup.emulated else ())),
+        )
+
+
+def _versions() -> Versions:
+    imported = {name: getattr(sys.modules.get(name), "__version__", None) for name in _FRAMEWORKS}
+    return Versions(
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        cuda=torch.version.cuda,
+        libraries=tuple(f"{name}=={version}" for name, version in imported.items() if version),
+        autoprec=__version__,
+    )
+
+
+def _fingerprint_of_code(bench: Bench) -> str:
+    names = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    files = {Path(name) for name in names if isinstance(name, str) and is_user_file(name)}
+    digest = hashlib.sha256(bench.setup.pickled_workload or b"")
+    for content in sorted(path.read_bytes() for path in files if path.is_file()):
+        digest.update(content)
+    if bench.method.checkpoint:
+        status = Path(bench.method.checkpoint).stat()
+        digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,288 @@
+"""One training run, watched for faults: the paired kind, and the soak."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoprec.core.findings import Phase
+from autoprec.core.growth import LONGEST_SOAK, PeakHistory, Peaks
+from autoprec.core.modes import FP16_MAX, Mode
+from autoprec.core.options import VALIDATION_POINTS
+from autoprec.core.recipe import Recipe
+from autoprec.core.records import Record
+from autoprec.core.runs import Fault, FaultKind, Run
+from autoprec.core.verdict import MIN_HEADROOM, Limits, clearly_behind, loss_exploded
+from autoprec.emulation.randomness import paired_randomness
+from autoprec.instruments import bulk
+from autoprec.instruments.ranges import RangeWatcher
+from autoprec.instruments.survey import output_ranges
+from autoprec.training.buffers import BufferSnapshot
+from autoprec.trials.bench import Bench
+from autoprec.trials.trainee import Moment, Trainee
+from autoprec.workload.batches import batch_size
+from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory, one_line
+
+
+class Plan(Record):
+    recipe: Recipe
+    seed: int
+    steps: int
+    soak: bool = False
+    """Train as the user will: stock dropout, no replays, and longer while values grow."""
+    strict: bool = False
+    """TF32 off everywhere, as for a reference."""
+    split: int = 1
+    reference: Run | None = None
+    """The run to stop early against."""
+    limits: Limits = Limits()
+    repeat: int = 0
+    """Tells two otherwise equal runs apart."""
+
+
+class _Stop(Exception):
+    pass
+
+
+@contextmanager
+def carried_out(bench: Bench, plan: Plan) -> Iterator["Runner"]:
+    """Run the plan, then keep the model and its arithmetic at hand for a closer look."""
+    with bench.numerics(plan.recipe, strict=plan.strict):
+        trainee = bench.trainee(plan.recipe, plan.seed, split=plan.split)
+        with nullcontext() if plan.soak else paired_randomness(trainee.model, bench.device.type):
+            runner = Runner(trainee, plan, bench.method.accumulate)
+            runner.train()
+            bench.had_error |= runner.fault is not None and runner.fault.kind == "error"
+            yield runner
+
+
+class Runner:
+    """After a fault, the model is as it was just before the passes in `moments`."""
+
+    def __init__(self, trainee: Trainee, plan: Plan, accumulate: int) -> None:
+        self.trainee, self.plan, self._accumulate = trainee, plan, accumulate
+        self.fault: Fault | None = None
+        self.moments: list[Moment] = []
+        self.last_training_moments: list[Moment] = []
+        self.history = PeakHistory()
+        self.first_gradient_norm: float | None = None
+        self.poisoned_buffers: list[str] = []
+        self.validation_moments = trainee.moments(trainee.job.data.validation(plan.seed), None)
+        self._precision = trainee.precision
+        self._batches = trainee.job.data.training(plan.seed)
+        self._buffers = BufferSnapshot(trainee.model)
+        self._finite_at_start = {name for name, t in self._state() if _is_finite(t)}
+        self._initial_sums = self._weight_sums()
+        self._watcher = (
+            RangeWatcher(trainee.model) if plan.recipe.precision.half == "fp16" else None
+        )
+        self._step = 0
+        self._phase: Phase = "validation"
+        self._train_losses: list[float] = []
+        self._validation: list[tuple[int, float]] = []
+        self._scales = [(0, self._precision.loss_scale)] if self._precision.scaler else []
+        self._skips = 0
+        self._peak = 0.0
+        self._closing: dict[str, Any] = {}
+
+    @property
+    def run(self) -> Run:
+        return Run(
+            recipe=self.plan.recipe,
+            seed=self.plan.seed,
+            steps=len(self._train_losses),
+            train_losses=tuple(self._train_losses),
+            validation=tuple(self._validation),
+            validation_samples=sum(batch_size(m.content) for m in self.validation_moments),
+            scales=tuple(self._scales),
+            skips=self._skips,
+            peak=self._peak or None,
+            fingerprint=self.trainee.fingerprint,
+            fault=self.fault,
+            **self._closing,
+        )
+
+    def train(self) -> None:
+        try:
+            self._soak() if self.plan.soak else self._train_for_comparison()
+        except _Stop:
+            pass
+        except UserCodeError as error:
+            cause = error.__cause__ or error
+            # In fp32 an exception is the user's to fix, unless divergence provoked it.
+            expected = self.plan.recipe.precision is not Mode.FP32 or loss_exploded(self.run)
+            if not expected or is_out_of_memory(cause) or isinstance(cause, SystemExit):
+                raise
+            self._record_fault("error", type(cause).__name__, one_line(cause))
+        if self.fault and self._phase in ("forward", "backward"):
+            self.poisoned_buffers = self.non_finite_state()
+            self._buffers.restore()
+        self._precision.clear()
+
+    def non_finite_state(self) -> list[str]:
+        """The weights and buffers that were finite at the start, and no longer are."""
+        state = {name: t for name, t in self._state() if name in self._finite_at_start}
+        if bulk.total_norm(state.values()).isfinite():
+            return []
+        return [name for name, tensor in state.items() if not _is_finite(tensor)]
+
+    def _train_for_comparison(self) -> None:
+        plan = self.plan
+        self._validate_in_fp32()
+        for point in range(1, VALIDATION_POINTS + 1):
+            self._train_until(round(plan.steps * point / VALIDATION_POINTS))
+            self._validate_in_fp32(with_metric=point == VALIDATION_POINTS)
+            if plan.reference and clearly_behind(self.run, plan.reference, plan.limits.tolerance):
+                raise self._stop("behind", "far behind fp32")
+            if point in (1, VALIDATION_POINTS) and not plan.strict:
+                own_validation = self._validate_in_own_precision()
+        self._closing["own_validation"] = None if plan.strict else own_validation
+        self._closing["weights_moved"] = self._weight_sums() != self._initial_sums
+
+    def _soak(self) -> None:
+        length, longest = self.plan.steps, LONGEST_SOAK * self.plan.steps
+        while True:
+            self._train_until(length)
+            self._closing["own_validation"] = self._validate_in_own_precision()
+            first = length == self.plan.steps
+            if length == longest or not self.history.warrants_longer_run(first_checkpoint=first):
+                break
+            length = min(2 * length, longest)
+        self.moments = self.last_training_moments
+        if self.history.heading_for_overflow():
+            raise self._stop("growth", "values still growing")
+        with torch.no_grad(), output_ranges(self.trainee.model) as ranges:
+            self.trainee.loss(self.trainee.prepare(self.moments[0]))
+        self._closing["ranges"] = {
+            name: (low, max(high, self.history.peaks.get(name, 0.0)))
+            for name, (low, high) in ranges.items()
+        }
+
+    def _train_until(self, last: int) -> None:
+        while self._step < last:
+            self._step += 1
+            batches = list(islice(self._batches, self._accumulate))
+            self.moments = self.last_training_moments = self.trainee.moments(batches, self._step)
+            self._train_step()
+            if self._step in (1, last):
+                self._require_finite_state()
+
+    def _train_step(self) -> None:
+        precision, scaler = self._precision, self._precision.scaler
+        self._buffers.take()
+        while True:
+            peaks = self._forward_and_backward()
+            reading = precision.read()
+            if not math.isfinite(reading.loss):
+                self._require_finite_weights()
+                self._phase = "forward"
+                raise self._stop(
+                    "non-finite", "NaN loss" if math.isnan(reading.loss) else "inf loss"
+                )
+            self._require_headroom(peaks, "forward")
+            if reading.finite:
+                break
+            if scaler is None or not scaler.settings.dynamic:
+                raise self._stop("non-finite", "non-finite gradients")
+            scaler.record(overflowed=True)
+            precision.clear()
+            self._skips += 1
+            self._scales.append((self._step, scaler.scale))
+            if scaler.collapsed:
+                raise self._stop("collapse", "loss scale collapses")
+            if self.plan.soak:
+                break
+            # The reference trains on this batch, so a fair comparison must as well.
+            self._buffers.restore()
+        if reading.finite:
+            self._phase = "optimizer"
+            self.first_gradient_norm = self.first_gradient_norm or reading.gradient_norm
+            with calling("the optimizer's step()"):
+                precision.step()
+        self._train_losses.append(reading.loss * len(self.moments) / self._accumulate)
+        self.history.record(self._step, peaks)
+        if scaler and scaler.scale != self._scales[-1][1]:
+            self._scales.append((self._step, scaler.scale))
+
+    def _forward_and_backward(self) -> Peaks:
+        watcher = self._watcher if self.plan.soak else None
+        for moment in self.moments:
+            self._phase = "forward"
+            batch = self.trainee.prepare(moment)
+            with watcher or nullcontext():
+                loss = self.trainee.loss(batch)
+            self._phase = "backward"
+            self.trainee.backward(loss, share=self._accumulate / len(self.moments))
+        return watcher.peaks() if watcher else {}
+
+    def _validate_in_fp32(self, *, with_metric: bool = False) -> None:
+        with self.trainee.in_strict_fp32() as layout:
+            self._validation.append((self._step, self._validate(layout)))
+            if with_metric:
+                metric = self._closing["metric"] = self.trainee.metric(self.moments, layout)
+                if metric is not None and not math.isfinite(metric):
+                    raise self._stop("non-finite", f"evaluate() is {metric}")
+
+    def _validate_in_own_precision(self) -> float:
+        watching: AbstractContextManager[Any] = self._watcher or nullcontext()
+        with watching:
+            loss = self._validate(None)
+        self._require_headroom(self._watcher.peaks() if self._watcher else {}, "validation")
+        return loss
+
+    def _validate(self, layout: Any) -> float:
+        self._phase, self.moments = "validation", self.validation_moments
+        losses = self.trainee.validation_losses(self.moments, layout)
+        for moment, loss in zip(self.validation_moments, losses, strict=True):
+            if not math.isfinite(loss):
+                self.moments = [moment]
+                raise self._stop("non-finite", "NaN in validation")
+        return fmean(losses)
+
+    def _require_headroom(self, peaks: Peaks, phase: Phase) -> None:
+        self._peak = max([self._peak, *peaks.values()])
+        if self._peak > FP16_MAX / MIN_HEADROOM:
+            self._phase = phase
+            summary = "hidden overflow" if math.isinf(self._peak) else "near the fp16 limit"
+            raise self._stop("headroom", summary)
+
+    def _require_finite_weights(self) -> None:
+        """A weight that the last update ruined shows only now, in the loss."""
+        weights = dict(self.trainee.model.named_parameters())
+        if any(name in weights for name in self.non_finite_state()):
+            self._step, self._phase = max(1, len(self._train_losses)), "optimizer"
+            raise self._stop("non-finite", "non-finite weights")
+
+    def _require_finite_state(self) -> None:
+        if self.non_finite_state():
+            self._require_finite_weights()
+            self._phase = "forward"
+            raise self._stop("non-finite", "non-finite buffers")
+
+    def _stop(self, kind: FaultKind, summary: str) -> _Stop:
+        self._record_fault(kind, summary)
+        return _Stop()
+
+    def _record_fault(self, kind: FaultKind, summary: str, detail: str | None = None) -> None:
+        if self._step and self._phase != "validation":
+            summary = f"{summary} at step {self._step}"
+        step = self._step or None
+        self.fault = Fault(kind=kind, summary=summary, phase=self._phase, step=step, detail=detail)
+
+    def _state(self) -> list[tuple[str, Tensor]]:
+        model = self.trainee.model
+        named = (*model.named_parameters(), *model.named_buffers())
+        return [(name, tensor.detach()) for name, tensor in named if tensor.is_floating_point()]
+
+    def _weight_sums(self) -> list[float]:
+        trained = self._precision.updater.parameters
+        return torch.stack([p.detach().sum(dtype=torch.float32) for p in trained]).tolist()
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(bulk.total_norm([tensor]).isfinite() or tensor.isfinite().all())

@@ -1,0 +1,222 @@
+"""What a step costs: counted, and on real hardware timed in turns with fp32."""
+
+import gc
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from statistics import fmean, median, stdev
+from typing import ClassVar
+
+import torch
+from scipy.special import stdtrit
+
+from autoprec.core.census import Census
+from autoprec.core.recipe import Recipe
+from autoprec.core.records import Record
+from autoprec.emulation.randomness import paired_randomness
+from autoprec.instruments.census import count_step
+from autoprec.trials.bench import Bench
+from autoprec.trials.task import Task
+from autoprec.trials.trainee import Trainee
+from autoprec.workload.batches import batch_size, copy_to, split
+from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory
+
+_BATCHES = 4
+_GPU_WARM_UP_STEPS = 5
+_BLOCK_SECONDS = 0.02
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_OF_ROUNDS = 5, 15, 2.0
+
+
+class Stopwatch:
+    """Steps of one recipe, on batches that are already on the device."""
+
+    def __init__(self, bench: Bench, recipe: Recipe, pieces: int = 1) -> None:
+        self._bench, self._recipe, self._pieces = bench, recipe, pieces
+        seed = bench.method.seed
+        self._batches = [
+            copy_to(batch.content, bench.device)
+            for batch in islice(bench.job.data.training(seed), _BATCHES)
+        ]
+        self._trainee: Trainee | None = None
+        self.takes_turns = False
+        """Two models do not fit on the device, so this one exists only while it is timed."""
+
+    @property
+    def trainee(self) -> Trainee:
+        if self._trainee is None:
+            self._trainee = self._bench.trainee(self._recipe, self._bench.method.seed)
+        return self._trainee
+
+    def release(self) -> None:
+        self._trainee = None
+        gc.collect()
+
+    def count(self) -> Census:
+        """Take the first step, op by op."""
+        trainee, bench = self.trainee, self._bench
+        batch = copy_to(self._batches[0], bench.device)
+        bench.set_tf32(self._recipe)
+        # As on resuming, so that the work of a first update only is not counted as every step's.
+        trainee.precision.load_state_dict(trainee.precision.state_dict())
+        return count_step(
+            trainee.model,
+            trainee.precision.updater.optimizer,
+            lambda: trainee.loss(batch),
+            trainee.backward,
+            self._update,
+            batch=batch,
+            batch_size=batch_size(batch),
+            tf32=bench.has_tf32,
+            like_cuda=bench.setup.emulated is not None,
+        )
+
+    def time(self, steps: int, first_batch: int = 0) -> float:
+        """Seconds per step."""
+        if self.takes_turns and self._trainee is None:
+            self._seconds(_GPU_WARM_UP_STEPS, 0)
+        seconds = self._seconds(steps, first_batch)
+        if self.takes_turns:
+            self.release()
+        return seconds / steps
+
+    def _seconds(self, steps: int, first_batch: int) -> float:
+        trainee, device = self.trainee, self._bench.device
+        accumulate = self._bench.method.accumulate
+        self._bench.set_tf32(self._recipe)
+        started = _clock(device)
+        for step in range(steps):
+            for index in range(accumulate):
+                batch = self._batches[(first_batch + step + index) % len(self._batches)]
+                for piece in split(copy_to(batch, device), self._pieces):
+                    trainee.backward(trainee.loss(piece))
+            self._update()
+        return _clock(device) - started
+
+    def _update(self) -> None:
+        """Never skipped: a step without its update would look fast."""
+        precision = self.trainee.precision
+        if precision.scaler:
+            precision.read()
+        with calling("the optimizer's step()"):
+            precision.update()
+        precision.clear()
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cpu":
+        return time.process_time()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()
+
+
+class Count(Task[Census]):
+    """One step's work, as a GPU would do it."""
+
+    answer_type: ClassVar = Census
+    recipe: Recipe
+
+    def execute(self, bench: Bench) -> Census:
+        with bench.numerics(self.recipe):
+            stopwatch = Stopwatch(bench, self.recipe)
+            with paired_randomness(stopwatch.trainee.model, bench.device.type, keep_dtypes=True):
+                return stopwatch.count()
+
+
+class Timing(Record):
+    step_ms: float
+    speedup: float | None
+    interval: tuple[float, float] | None = None
+    memory_bytes: int
+    memory_is_measured: bool
+    reduced_share: float
+
+
+class Time(Task[Timing]):
+    answer_type: ClassVar = Timing
+    recipe: Recipe
+    against: Recipe | None
+    """The fp32 recipe to take turns with, if any."""
+    against_split: int = 1
+    give_up_below: float = 0.0
+    """A first impression of a speed-up under this is not worth timing in full."""
+    repeat: int = 0
+
+    def execute(self, bench: Bench) -> Timing:
+        with bench.numerics(self.recipe), _steady_cpu(bench.device):
+            own = Stopwatch(bench, self.recipe)
+            census = own.count()
+            measured = _allocator_peak(own, bench.device)
+            seconds = own.time(1)
+            timing = Timing(
+                step_ms=1000 * seconds,
+                speedup=None,
+                memory_bytes=measured or census.peak_bytes,
+                memory_is_measured=measured is not None,
+                reduced_share=census.reduced_share,
+            )
+            if self.against is None:
+                return timing.replace(step_ms=1000 * median(own.time(1, i) for i in range(3)))
+            other = Stopwatch(bench, self.against, self.against_split)
+            try:
+                return self._compare(own, other, timing, bench.device)
+            except (UserCodeError, torch.OutOfMemoryError) as error:
+                if not is_out_of_memory(error.__cause__ or error):
+                    raise
+            for stopwatch in (own, other):
+                stopwatch.release()
+                stopwatch.takes_turns = True
+            return self._compare(own, other, timing, bench.device)
+
+    def _compare(
+        self, own: Stopwatch, other: Stopwatch, first: Timing, device: torch.device
+    ) -> Timing:
+        other.time(1 if device.type == "cpu" else _GPU_WARM_UP_STEPS)
+        other_seconds = other.time(1)
+        impression = 1000 * other_seconds / first.step_ms
+        if impression < self.give_up_below:
+            return first.replace(speedup=impression)
+        slower = max(other_seconds, first.step_ms / 1000)
+        steps = math.ceil(_BLOCK_SECONDS / slower)
+        rounds = min(
+            max(_FEWEST_ROUNDS, int(_SECONDS_OF_ROUNDS / (4 * steps * slower))), _MOST_ROUNDS
+        )
+        own_times, ratios = [], []
+        for index in range(rounds):
+            a, b, b_again, a_again = (side.time(steps, index) for side in (other, own, own, other))
+            own_times += [b, b_again]
+            ratios.append((a + a_again) / (b + b_again))
+        speedup, interval = ratio_with_interval(ratios)
+        return first.replace(step_ms=1000 * median(own_times), speedup=speedup, interval=interval)
+
+
+def ratio_with_interval(ratios: list[float]) -> tuple[float, tuple[float, float]]:
+    """The geometric mean, and its 95% confidence interval."""
+    logs = [math.log(ratio) for ratio in ratios]
+    centre = fmean(logs)
+    margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / math.sqrt(len(logs))
+    return math.exp(centre), (math.exp(centre - margin), math.exp(centre + margin))
+
+
+def _allocator_peak(stopwatch: Stopwatch, device: torch.device) -> int | None:
+    """Warm a GPU up, and ask it for the peak while the model is alone on it."""
+    if device.type != "cpu":
+        stopwatch.time(_GPU_WARM_UP_STEPS)
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    stopwatch.time(_BATCHES)
+    return torch.cuda.max_memory_allocated(device)
+
+
+@contextmanager
+def _steady_cpu(device: torch.device) -> Iterator[None]:
+    """One thread's process time does not count the waits that a busy machine imposes."""
+    if device.type == "cpu":
+        torch.set_num_threads(1)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

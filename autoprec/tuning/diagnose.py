@@ -1,0 +1,128 @@
+"""`diagnose`: why one precision goes wrong, with a fix that has passed the same tests."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autoprec.core.errors import AutoprecError, OutOfTime
+from autoprec.core.findings import Finding
+from autoprec.core.options import Options
+from autoprec.core.progress import Progress
+from autoprec.core.results import DiagnoseResult
+from autoprec.diagnosis.saved import ReplaySaved
+from autoprec.diagnosis.scan import MOST_BATCHES_OF_A_STREAM, Scan
+from autoprec.trials.lab import Lab, Source, name_of, open_lab, resolve_target
+from autoprec.trials.task import AccidentError
+from autoprec.tuning import account
+from autoprec.tuning.contest import Contest
+
+
+def diagnose(
+    source: Source,
+    options: Options,
+    progress: Progress,
+    *,
+    scan: bool = False,
+    replay: Path | None = None,
+) -> DiagnoseResult:
+    if replay and scan:
+        raise AutoprecError("--scan and --replay cannot be combined")
+    if replay and not replay.is_file():
+        raise AutoprecError(f"the saved step {replay} does not exist")
+    if len(options.precision) > 1 or not (replay or options.precision):
+        raise AutoprecError("diagnose needs one --precision, such as fp16-mixed")
+    options, target = resolve_target(options)
+    with open_lab(source, options, target, progress) as lab:
+        lab.require_support()
+        try:
+            found = _replay(lab, replay) if replay else _scan(lab) if scan else _train(lab)
+        except AccidentError as accident:
+            raise AutoprecError(f"the model's process {accident}") from None
+        common = {
+            "model": name_of(source),
+            "precision": next(iter(options.precision), None),
+            "numerics": lab.numerics,
+            "hardware": lab.hardware,
+            "training_steps": lab.passes,
+            "notes": lab.profile.notes,
+        }
+        return DiagnoseResult(**(common | found))
+
+
+def _train(lab: Lab) -> dict[str, Any]:
+    contest, finished = Contest(lab, None, ranks=False), False
+    with suppress(OutOfTime):
+        contest.run()
+        finished = True
+    winner, findings, mode = contest.winner, contest.findings, lab.method.precision[0]
+    proven = winner and winner.confirmation and winner.confirmation.verdict.status == "passed"
+    notes = (*lab.profile.notes, *(account.shown(contest, winner) if winner else ()))
+    result: dict[str, Any] = {"findings": findings, "notes": notes}
+    if findings:
+        summary = f"{mode} fails, and no fix was found."
+        if winner and proven:
+            fix = account.named(winner.recipe, lab.method.own_settings)
+            summary, result["fix"] = f"{mode} fails; {fix} passes.", winner.recipe
+        elif winner:
+            fix = account.named(winner.recipe, lab.method.own_settings)
+            summary = f"{mode} fails; {fix} stays finite. {account.doubt(winner)}"
+        elif not finished:
+            summary = f"{mode} fails, and the budget ran out before a fix was confirmed."
+        return result | {"status": "faulty", "summary": summary}
+    if proven:
+        return result | {"status": "healthy", "summary": f"No fault showed in {mode}."}
+    summary = account.doubt(winner) if winner else "The budget ran out before a verdict."
+    return result | {"status": "inconclusive", "summary": summary}
+
+
+def _scan(lab: Lab) -> dict[str, Any]:
+    lab.progress.stage("scanning the data", 0)
+    scanned = lab.run(Scan(recipe=lab.method.own_settings.in_mode(lab.method.precision[0])))
+    notes = [
+        *lab.profile.notes,
+        "A scan runs the forward pass only, at the starting weights; --checkpoint sets others.",
+    ]
+    if scanned.cut_short:
+        notes.append(f"The data has no length; the scan ended at {MOST_BATCHES_OF_A_STREAM:,}.")
+    batches = f"{scanned.batches:,} batches"
+    if scanned.diagnosis is None:
+        summary = f"All {batches} are finite, with headroom."
+        return {"status": "healthy", "summary": summary, "scanned": scanned.nearest, "notes": notes}
+    worst = scanned.nearest[0]
+    fallback = Finding(
+        cause="overflow",
+        batch=worst.batch,
+        module=worst.module,
+        message="this batch overflowed in the scan; a replay of it did not show where.",
+    )
+    return {
+        "status": "faulty",
+        "summary": f"Of {batches}, at least one is not finite or is too near the fp16 limit.",
+        "findings": scanned.diagnosis.findings or (fallback,),
+        "scanned": scanned.nearest,
+        "notes": notes,
+    }
+
+
+def _replay(lab: Lab, path: Path) -> dict[str, Any]:
+    lab.progress.stage("replaying the saved step", 0)
+    replayed = lab.run(ReplaySaved(path=str(path.resolve())))
+    mode, findings = replayed.recipe.precision, replayed.diagnosis.findings
+    if lab.method.precision not in ((), (mode,)):
+        raise AutoprecError(f"that step was saved in {mode}; leave --precision out")
+    losses = f"loss {replayed.loss:.4g} in {mode}, {replayed.fp32_loss:.4g} in fp32"
+    if findings:
+        summary = f"Step {replayed.step} fails again ({losses})."
+        note = "The remedy cures this one step; `autoprec tune` tests a recipe in full."
+        return {
+            "precision": mode,
+            "status": "faulty",
+            "summary": summary,
+            "findings": findings,
+            "notes": (*lab.profile.notes, note),
+        }
+    summary = (
+        f"Step {replayed.step} is finite here ({losses}). If both losses are high, the batch or "
+        "the learning rate is to blame; otherwise replay it where it failed, or with --target."
+    )
+    return {"precision": mode, "status": "inconclusive", "summary": summary}

@@ -1,0 +1,137 @@
+"""`tune`: hold the contest, say how it went, and save the baseline."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from autoprec.core.baseline import FORMAT, Baseline, save_baseline
+from autoprec.core.errors import OutOfTime
+from autoprec.core.files import relative, shown, write_atomically
+from autoprec.core.options import Options
+from autoprec.core.progress import Progress
+from autoprec.core.results import Curves, TuneResult
+from autoprec.core.suite import REPORTS
+from autoprec.diagnosis.assessor import evidence_of
+from autoprec.trials.lab import Source, name_of, open_lab, resolve_target
+from autoprec.tuning import account
+from autoprec.tuning.contest import Contest
+from autoprec.tuning.folder import Folder, claim, differences
+from autoprec.tuning.rows import rows
+
+OUT_OF_TIME = "The budget ran out before a recipe was confirmed, so no baseline was saved."
+
+
+def tune(
+    source: Source,
+    options: Options,
+    progress: Progress,
+    render_report: Callable[[TuneResult], str],
+    *,
+    name: str | None = None,
+    reports: Path = REPORTS,
+) -> TuneResult:
+    options, target = resolve_target(options)
+    model = source if isinstance(source, Path) else None
+    name = name or (source.stem if isinstance(source, Path) else source.name)
+    with open_lab(source, options, target, progress) as lab:
+        path = Path(options.out) if options.out else reports / f"{name}-{lab.hardware.label}"
+        with claim(path.resolve(), model) as folder:
+            lab.resume_from(folder.journal)
+            contest, finished = Contest(lab, folder.study), False
+            with suppress(OutOfTime):
+                contest.run()
+                finished = True
+            result = _result(contest, name_of(source), folder, finished=finished)
+            baseline = _baseline(contest, result, model, folder)
+            if baseline:
+                replaced = differences(folder.earlier, baseline) if folder.earlier else ()
+                result = result.replace(baseline=shown(folder.baseline), replaced=replaced)
+            write_atomically(folder.report, render_report(result))
+            if baseline:
+                save_baseline(baseline, folder.baseline)
+            if finished:
+                lab.journal.discard()
+            return result
+
+
+def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> TuneResult:
+    lab, winner = contest.lab, contest.winner
+    status: Literal["recommended", "none", "inconclusive"]
+    if not finished:
+        status, summary = "inconclusive", f"{OUT_OF_TIME} Run the command again to carry on."
+    elif winner is None or winner.confirmation is None:
+        status, summary = "none", account.refusal(contest)
+    elif winner.confirmation.verdict.status == "inconclusive":
+        status, summary = "inconclusive", account.doubt(winner)
+    else:
+        status, summary = "recommended", account.recommendation(contest, winner)
+
+    notes = account.notes(contest)
+    if folder.earlier and status != "recommended":
+        notes += (f"The earlier baseline, {shown(folder.baseline)}, is untouched.",)
+    speedups = {c.mode: c.performance and c.performance.speedup for c in contest.contenders}
+    trials = contest.study.summaries if contest.study else []
+    result = TuneResult(
+        status=status,
+        summary=summary,
+        model=model,
+        report=shown(folder.report),
+        study=shown(folder.study) if contest.study else None,
+        speed_source="estimated" if lab.emulated else "measured",
+        numerics=lab.numerics,
+        training_steps=lab.passes,
+        hardware=lab.hardware,
+        options=lab.method,
+        candidates=rows(contest),
+        findings=contest.findings,
+        notes=notes,
+        trials=tuple(t.replace(speedup=speedups.get(t.recipe.precision)) for t in trials),
+        curves=_curves(contest),
+    )
+    if not (winner and winner.confirmation and winner.soak and winner.performance):
+        return result
+    result = result.replace(shown=account.shown(contest, winner))
+    if status != "recommended":
+        return result
+    seeds = len(account.seeds_of(winner))
+    return result.replace(
+        recipe=winner.recipe,
+        speedup=winner.performance.speedup,
+        evidence=evidence_of(winner.confirmation, winner.soak, winner.performance, seeds),
+        changes=account.changes(contest, winner),
+    )
+
+
+def _curves(contest: Contest) -> Curves:
+    winner = contest.winner
+    if winner and winner.confirmation:
+        run, reference = winner.confirmation.pairs[0]
+        return Curves(reference=reference, candidate=run, soak=winner.soak)
+    if pairs := [contender.trial.pairs[0] for contender in contest.contenders if contender.trial]:
+        return Curves(reference=pairs[-1].reference, candidate=pairs[-1].run)
+    return Curves(reference=next((failure.run for failure in contest.reference_failures), None))
+
+
+def _baseline(
+    contest: Contest, result: TuneResult, model: Path | None, folder: Folder
+) -> Baseline | None:
+    if result.recipe is None or result.evidence is None:
+        return None
+    method = contest.lab.method
+    if method.checkpoint:
+        method = method.replace(checkpoint=relative(Path(method.checkpoint), folder.path))
+    return Baseline(
+        format=FORMAT,
+        model=relative(model, folder.path) if model else None,
+        recipe=result.recipe,
+        reference=contest.assessor.reference,
+        options=method,
+        hardware=result.hardware,
+        numerics=result.numerics,
+        evidence=result.evidence,
+        summary=result.summary,
+        changes=result.changes,
+        candidates=result.candidates,
+        versions=contest.lab.profile.versions,
+    )
