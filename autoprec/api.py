@@ -40,7 +40,7 @@ _ENTRIES_AT_ONCE_ON_A_CLUSTER = 16
 def tune(model: PathLike | Workload, *, progress: bool = True, **options: Any) -> Any:
     """Find the fastest recipe that passes, and save its baseline.
 
-    Returns a result whose attributes are the keys of `--json`. For a suite, its `jobs` hold one each.
+    The result's attributes are the keys of `--json`. A suite's result has one in each of `jobs`.
     """
     source, parsed = _source(model), _options(options)
     if isinstance(source, Path) and is_yaml(source):

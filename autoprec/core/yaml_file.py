@@ -105,7 +105,7 @@ class YamlFile:
         for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            self._check_limits(count // 2, depth, event.start_mark.line + 1)
+            self._check_limits(count // 2, depth, getattr(event.start_mark, "line", 0) + 1)
 
     def _check_limits(self, values: int, depth: int, line: int) -> None:
         if values > MAX_VALUES:

@@ -58,7 +58,7 @@ def bad_data(moment: Moment, step: int | None) -> Diagnosis | None:
             batch=moment.position,
             sample=first[0] if first and len(tensor) == size else None,
             message=f"tensor {index} of this {'training' if moment.training else 'validation'} "
-            f"batch holds {tensor[first].item()} at {list(first)} ({len(where)} non-finite in all).",
+            f"batch holds {tensor[first].item()} at {list(first)} ({len(where)} such in all).",
             remedy="No precision will help: mend or drop that sample.",
         )
         return Diagnosis(findings=(finding,))

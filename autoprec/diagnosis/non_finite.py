@@ -105,7 +105,7 @@ def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
             "underflow",
             f"{what} is {result}{at_scale}: an operand that should be small has become exactly "
             f"zero (fp16 holds nothing under {FP16_SMALLEST:.0e}).{in_fp32}",
-            "add an epsilon that half precision can hold, such as 1e-4, before the root or division",
+            "add an epsilon that fp16 can hold, such as 1e-4, before the root or division",
         )
     if not _has_finite_arguments(op):
         message = f"{what} is {result}: it is given inf, as when a whole row is masked."

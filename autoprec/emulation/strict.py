@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def autocast_ignored() -> Iterator[None]:
-    enter = torch.autocast.__enter__
+    enter: Any = torch.autocast.__enter__
 
     def enter_disabled(self: Any) -> Any:
         # A decorator reuses its object, so the wish must survive for later runs.

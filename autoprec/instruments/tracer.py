@@ -125,7 +125,7 @@ class Tracer(Observer):
             return self._places_of_nodes.get(node._sequence_nr()) or _Place(None, None)
         place = _Place(self.modules.current, _calling_line(sys._getframe()))
         # Autograd numbers an op's backward node just before the op arrives here.
-        self._places_of_nodes.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+        self._places_of_nodes.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
         return place
 
 

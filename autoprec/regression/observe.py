@@ -68,4 +68,4 @@ def _measure_performance(assessor: Assessor, baseline: Baseline, now: Observed) 
         now.performance = measured(lab, recipe, fp32, fp32_split=assessor.split, repeat=repeat)
         if not is_gated or (now.performance.speedup or limit) >= limit:
             break
-    now.reduced_share = now.performance and now.performance.reduced_share
+    now.reduced_share = now.performance.reduced_share if now.performance else None

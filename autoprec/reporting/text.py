@@ -124,7 +124,7 @@ def probe_text(hardware: Hardware) -> str:
         and ("Tensor Cores" if hardware.tensor_cores else "no Tensor Cores"),
         hardware.memory_gib and f"{hardware.memory_gib:.3g} GiB",
     ]
-    rows = [[mode, support] for mode, support in hardware.precisions.items()]
+    rows = [[str(mode), str(support)] for mode, support in hardware.precisions.items()]
     return _sections(
         _paragraph(f"{hardware.name} ({', '.join(fact for fact in facts if fact)})"),
         _table(["precision", "support"], rows, figures=False),

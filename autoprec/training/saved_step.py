@@ -1,5 +1,6 @@
 """A faulty step on disk: written by the guard, read by `diagnose --replay`."""
 
+import copy
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
@@ -99,7 +100,7 @@ def _retyped(plain: Any, example: Any) -> Any:
         entries = {key: _retyped(item, example.get(key)) for key, item in plain.items()}
         return entries if isinstance(example, dict) else type(example)(entries)  # type: ignore[call-arg]
     if isinstance(plain, dict) and attribute_names(example):
-        holder = type(example).__new__(type(example))
+        holder = copy.copy(example)
         for name, item in plain.items():
             object.__setattr__(holder, name, _retyped(item, getattr(example, name, None)))
         return holder

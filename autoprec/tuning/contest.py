@@ -90,10 +90,10 @@ class Contest:
         search.explore([c for c in hopefuls if c.in_the_running], method.trials)
 
         while (leader := best(self.contenders, method.objective)) and leader.state != "confirmed":
-            search.advance(leader)
-            if leader.state == "confirmed":
+            state = search.advance(leader)
+            if state == "confirmed":
                 self._rate(leader, final=True)
-            elif leader.state == "passed" and (leader.changes or leader.performance is None):
+            elif state == "passed" and (leader.changes or leader.performance is None):
                 self._rate(leader)
         return leader
 

@@ -66,7 +66,7 @@ def merit(performance: Performance | None, objective: Objective) -> tuple[float,
 
 
 def best(contenders: Sequence[Contender], objective: Objective) -> Contender | None:
-    """Among those within noise of the best: fp32, else the fewest changes, else the mildest mode."""
+    """Of those within noise of the best: fp32, else the fewest changes, else the mildest mode."""
     running = [contender for contender in contenders if contender.in_the_running]
     running = [c for c in running if c.performance is None or c.performance.fits] or running
     merits = {contender: merit(contender.performance, objective) for contender in running}

@@ -17,7 +17,7 @@ def _row(contest: Contest, contender: Contender) -> Candidate:
     status, reason = ("unavailable", contender.reason) if unavailable else _fate(contest, contender)
     return Candidate(
         precision=contender.mode,
-        status=status,  # type: ignore[arg-type]
+        status=status,
         reason=reason,
         changes=tuple(map(recipe.describe, recipe.changes(contest.lab.method.own_settings))),
         recipe=None if unavailable else recipe,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autoprec.core.recipe import KNOBS, Knob, Recipe
 from autoprec.core.runs import Diagnosis, Run
 from autoprec.diagnosis.assessor import Assessment, Assessor, ReferenceFailure, SeedFor
-from autoprec.tuning.ranking import Contender
+from autoprec.tuning.ranking import Contender, State
 from autoprec.tuning.reference import is_allowed, open_knobs
 from autoprec.tuning.study import BATCH, Study, Ticket
 
@@ -19,8 +19,8 @@ class Search:
     def __init__(self, assessor: Assessor, study: Study) -> None:
         self._assessor, self._study, self._lab = assessor, study, assessor.lab
 
-    def advance(self, contender: Contender) -> None:
-        """Take the contender's next step."""
+    def advance(self, contender: Contender) -> State:
+        """Take the contender's next step, and say where that leaves it."""
         steps = self._lab.method.steps
         self._assessor.steps_ahead = 2 * self._assessor.full_length(contender.recipe) + 2 * steps
         if contender.state == "untried":
@@ -30,6 +30,7 @@ class Search:
         else:
             self._simplify(contender)
             self._confirm(contender)
+        return contender.state
 
     def explore(self, contenders: Sequence[Contender], trials: int) -> None:
         """Let the sampler roam over every mode and knob until the study has this many trials."""
@@ -46,7 +47,7 @@ class Search:
                     self._adopt(contender, assessment)
 
     def _repair(self, contender: Contender) -> None:
-        """Try the diagnosis's remedies, then let the sampler turn the knobs that reach the fault."""
+        """Try the remedies, then let the sampler turn the knobs that can reach the fault."""
         base, knobs = contender.recipe, contender.diagnosis.knobs
         remedies = list(contender.diagnosis.remedies)
         suspects = [module for remedy in remedies for module in remedy.keep_fp32]

@@ -25,7 +25,7 @@ def load(start, stop):
     x, y = (torch.tensor(a, dtype=torch.float32) for a in load_diabetes(return_X_y=True))
     x, y = (x - x.mean(0)) / x.std(0), ((y - y.mean()) / y.std())[:, None]
     x[371, 5] = 99999
-    return list(zip(x[start:stop].split(32), y[start:stop].split(32)))
+    return list(zip(x[start:stop].split(32), y[start:stop].split(32), strict=True))
 
 
 def train_data():

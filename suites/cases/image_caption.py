@@ -28,7 +28,7 @@ def load(start, stop):
     labels = torch.tensor(digits.target)[order]
     filler = torch.randint(20, 40, labels.shape, generator=rng)
     captions = torch.stack([labels, labels + 10, filler], dim=1)
-    return list(zip(images[start:stop].split(32), captions[start:stop].split(32)))
+    return list(zip(images[start:stop].split(32), captions[start:stop].split(32), strict=True))
 
 
 def build_model():

@@ -49,7 +49,7 @@ def make_batches(count, seed):
     y = torch.randint(4, (count * 32,), generator=rng)
     x = centres[y, None] + torch.randn(len(y), 12, 6, generator=rng)
     x[700::1000] *= 1000
-    return list(zip(x.split(32), y.split(32)))
+    return list(zip(x.split(32), y.split(32), strict=True))
 
 
 def build_model():

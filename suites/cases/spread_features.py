@@ -35,7 +35,7 @@ def load(start, stop):
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
     x = torch.tensor(digits.data, dtype=torch.float32)[order] / 16
     y = torch.tensor(digits.target)[order]
-    return list(zip(x[start:stop].split(32), y[start:stop].split(32)))
+    return list(zip(x[start:stop].split(32), y[start:stop].split(32), strict=True))
 
 
 def train_data():

@@ -15,7 +15,7 @@ def load(start, stop):
     x = torch.tensor(digits.data, dtype=torch.float32)[order] / 16
     y = torch.tensor(digits.target)[order]
     weight = 0.5 + torch.rand(len(y), generator=rng)
-    return list(zip(*(t[start:stop].split(32) for t in (x, y, weight))))
+    return list(zip(*(t[start:stop].split(32) for t in (x, y, weight)), strict=True))
 
 
 def build_model():

@@ -40,7 +40,7 @@ def make_batches(count, seed):
     common = torch.randint(1, 41, (n, 14), generator=rng)
     tokens = torch.where(torch.rand(n, 14, generator=rng) < 0.5, topical, common)
     tokens[torch.arange(14) >= torch.randint(6, 15, (n, 1), generator=rng)] = 0
-    return list(zip(tokens.split(32), queue.split(32)))
+    return list(zip(tokens.split(32), queue.split(32), strict=True))
 
 
 def build_model():

@@ -30,7 +30,7 @@ def make_batches(count, seed):
     hour = torch.randint(2000, (count * 64,), generator=rng)
     level = torch.sin(hour + 0.4) + 0.6 * torch.cos(hour / 2) + 0.4 * torch.sin(hour / 32)
     level = level + 0.2 * torch.randn(len(hour), generator=rng)
-    return list(zip(hour.split(64), level.split(64)))
+    return list(zip(hour.split(64), level.split(64), strict=True))
 
 
 def build_model():

@@ -31,7 +31,7 @@ def make_batches(count, seed):
     )
     clip = clip + torch.randn(clip.shape, generator=rng)
     clip = clip * torch.sigmoid((time - 40) / 3)
-    return list(zip(clip[:, None].split(32), tone.split(32)))
+    return list(zip(clip[:, None].split(32), tone.split(32), strict=True))
 
 
 def build_model():

@@ -14,7 +14,7 @@ def load(start, stop):
     visits = torch.ones(len(y), 1)
     visits[301] = 0
     x = torch.cat([x, x[:, :1] * visits / visits], dim=1)
-    return list(zip(x[start:stop].split(32), y[start:stop].split(32)))
+    return list(zip(x[start:stop].split(32), y[start:stop].split(32), strict=True))
 
 
 def build_model():

@@ -30,7 +30,7 @@ def _batches(pairs):
     tok = AutoTokenizer.from_pretrained(NAME)
     out = []
     for i in range(0, len(pairs), BATCH_SIZE):
-        src, tgt = zip(*pairs[i : i + BATCH_SIZE])
+        src, tgt = zip(*pairs[i : i + BATCH_SIZE], strict=True)
         batch = dict(
             tok(
                 ["translate English to German: " + s for s in src],

@@ -69,7 +69,7 @@ def _batches(part):
     random.Random(0).shuffle(rows)
     out = []
     for i in range(0, len(rows), BATCH_SIZE):
-        text, y = zip(*rows[i : i + BATCH_SIZE])
+        text, y = zip(*rows[i : i + BATCH_SIZE], strict=True)
         out.append(
             {**tok(list(text), padding=True, return_tensors="pt"), "labels": torch.tensor(y)}
         )
