@@ -14,6 +14,8 @@ _FIRST_CHECKPOINT_GROWTH = 1.2
 _LATER_GROWTH = 2.5
 # A trend is followed this many doublings of the run's length ahead.
 _DOUBLINGS_AHEAD = 3
+_STEPS_FOR_A_TREND = 20
+_MIDWAY = 0.5**0.5
 # Values that start at zero, like an adapter's, grow by large factors and mean nothing by it.
 _NEGLIGIBLE = 1.0
 
@@ -33,20 +35,25 @@ class PeakHistory:
         if not self._earlier or step >= 1.05 * self._earlier[-1][0]:
             self._earlier.append((step, dict(self.peaks)))
 
-    def growth(self) -> dict[str | None, float]:
-        """By what factor each module's peak grew over the last half of the run."""
-        halfway = [peaks for step, peaks in self._earlier if step <= self._step / 2]
-        before = halfway[-1] if halfway else self.peaks
+    def growth(self, start: float = 0.5, end: float = 1.0) -> dict[str | None, float]:
+        """By what factor each module's peak grew over a part of the run, such as its last half."""
+        before, after = self._peaks_at(start), self._peaks_at(end)
         return {
-            module: max(peak, _NEGLIGIBLE) / max(before.get(module, peak), _NEGLIGIBLE)
+            module: max(after.get(module, peak), _NEGLIGIBLE)
+            / max(before.get(module, peak), _NEGLIGIBLE)
             for module, peak in self.peaks.items()
         }
 
     def growth_ahead(self) -> dict[str | None, float]:
-        """For the modules that are growing, by what factor more if their trend holds."""
+        """For the modules that grow steadily, by what factor more if their trend holds."""
+        if self._step < _STEPS_FOR_A_TREND:
+            return {}
+        # The slower of two stretches counts, so that one outlying batch is not taken for a trend.
+        earlier, later = self.growth(0.5, _MIDWAY), self.growth(_MIDWAY, 1.0)
+        steady = {module: min(earlier[module], later[module]) ** 2 for module in self.peaks}
         return {
             module: growth**_DOUBLINGS_AHEAD
-            for module, growth in self.growth().items()
+            for module, growth in steady.items()
             if growth >= _FIRST_CHECKPOINT_GROWTH
         }
 
@@ -62,3 +69,7 @@ class PeakHistory:
         threshold = _FIRST_CHECKPOINT_GROWTH if first_checkpoint else _LATER_GROWTH
         fastest = max(self.growth().values(), default=1.0)
         return fastest >= threshold or bool(self.heading_for_overflow())
+
+    def _peaks_at(self, share: float) -> Peaks:
+        earlier = [peaks for step, peaks in self._earlier if step <= share * self._step]
+        return earlier[-1] if earlier and share < 1 else self.peaks

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validat
 
 from autoprec.core.modes import Mode, ModeName, parse_mode
 from autoprec.core.records import Positive, Record, listed, validate
+from autoprec.core.wording import counted, scale
 
 Knob = Literal["keep_fp32", "loss_scale", "eps", "clip_norm", "lr_scale", "warmup_steps", "amsgrad"]
 KNOBS: tuple[Knob, ...] = get_args(Knob)
@@ -76,12 +77,13 @@ class Recipe(Record):
     def describe(self, knob: Knob) -> str:
         """One knob's setting in a few words."""
         if knob == "keep_fp32":
-            count = len(self.keep_fp32)
-            return f"{count} fp32 module{'' if count == 1 else 's'}"
+            return counted(len(self.keep_fp32), "fp32 module")
         if knob == "loss_scale":
             if self.loss_scale is None:
                 return "no loss scale"
-            return f"{'' if self.loss_scale.dynamic else 'static '}scale {self.loss_scale.init:g}"
+            return (
+                f"{'' if self.loss_scale.dynamic else 'static '}scale {scale(self.loss_scale.init)}"
+            )
         value = getattr(self, knob)
         if knob == "amsgrad":
             return "amsgrad" if value else "no amsgrad"

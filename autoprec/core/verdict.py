@@ -67,15 +67,15 @@ def loss_exploded(run: Run) -> bool:
     """Whether the training loss ended far above where it began."""
     if not run.train_losses:
         return False
-    return _far_above(max(run.train_losses[-3:]), run.train_losses[0])
+    return far_above(max(run.train_losses[-3:]), run.train_losses[0])
 
 
 def diverged(run: Run) -> bool:
     """Whether a run that stayed finite blew up all the same."""
-    return loss_exploded(run) and bool(run.losses) and _far_above(run.losses[-1], run.losses[0])
+    return loss_exploded(run) and bool(run.losses) and far_above(run.losses[-1], run.losses[0])
 
 
-def _far_above(loss: float, start: float) -> bool:
+def far_above(loss: float, start: float) -> bool:
     return loss - start > BLOW_UP * abs(start)
 
 

@@ -1,5 +1,7 @@
 """Numbers in words, the same way everywhere."""
 
+import math
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -23,3 +25,9 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1024
     return f"{count:.3g} GiB"
+
+
+def scale(value: float) -> str:
+    """A loss scale. Far from 1, a power of two reads better as one."""
+    exponent = math.log2(value)
+    return f"2^{exponent:.0f}" if exponent.is_integer() and not 0 <= exponent < 20 else f"{value:g}"

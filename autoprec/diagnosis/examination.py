@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from autoprec.core import wording
 from autoprec.core.findings import Finding
 from autoprec.core.growth import PeakHistory
 from autoprec.core.modes import FP16_MAX
@@ -50,7 +51,8 @@ class Examination:
     def of_non_finite(self, fp32: Trace) -> Diagnosis | None:
         """An exception, an inf, a NaN, or a value near the limit or growing toward it."""
         trace = replay(self.trainee, self.moment, self.recipe, scale=self.lowest_scale)
-        defect = find_defect(trace, self._allowed(MIN_HEADROOM), fp32)
+        defect = find_defect(trace, lambda module: FP16_MAX / MIN_HEADROOM, fp32)
+        defect = defect or find_defect(trace, self._allowed(MIN_HEADROOM), fp32)
         if defect is None:
             return None
         cure = self._cure_at(self.lowest_scale)
@@ -122,7 +124,9 @@ class Examination:
                 "`with torch.autocast(x.device.type, enabled=False)`"
             )
         if edit:
-            advice.append(f"{'Or at' if kept else 'At'} {defect.source or 'that op'}, {edit}.")
+            place = f"at {defect.source}, " if defect.source else ""
+            sentence = f"{'or ' if kept else ''}{place}{edit}."
+            advice.append(sentence[0].upper() + sentence[1:])
         finding = self._finding(defect, effect).replace(remedy=" ".join(advice))
         return Diagnosis(findings=(finding,), remedies=tuple(remedies), knobs=("keep_fp32",))
 
@@ -157,7 +161,7 @@ class Examination:
                 fp32 = replay(self.trainee, self.moment, None, scale=scale, keep_samples=True)
                 if drift(trace, fp32).gradient_error >= _HEALTHY_ERROR:
                     break
-                remedy = f"Start the loss scale at {scale:g}; the gradients then agree with fp32's."
+                remedy = f"Start the loss scale at {wording.scale(scale)}; the gradients then agree with fp32's."
                 return Diagnosis(
                     findings=(diagnosis.findings[0].replace(remedy=remedy),),
                     remedies=(self.recipe.starting_at(scale), *diagnosis.remedies),
@@ -198,7 +202,7 @@ class Examination:
             message=f"the gradients are too small for fp16 (at most {peak:.1e}): at a loss scale "
             f"of {trace.scale:g}, {found.flushed_share:.0%} are flushed to zero and together they "
             f"are {found.gradient_error:.0%} off.",
-            remedy=f"Start the loss scale at {scale:g}.",
+            remedy=f"Start the loss scale at {wording.scale(scale)}.",
         )
         remedy = self.recipe.starting_at(scale)
         return Diagnosis(findings=(finding,), remedies=(remedy,), knobs=("loss_scale",))

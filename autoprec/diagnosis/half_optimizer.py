@@ -19,8 +19,8 @@ _NOTABLE_SHARE = 0.05
 _LOST_UPDATES = 0.25
 
 
-def lost_second_moment(trainee: Trainee, step: int | None) -> Diagnosis | None:
-    """Adam's denominator is zero, or far too small, in fp16."""
+def lost_second_moment(trainee: Trainee) -> Diagnosis | None:
+    """Adam's denominator is zero, or far too small, in fp16. Call it after the first update."""
     recipe = trainee.precision.recipe
     lost = total = 0
     eps, worst = 0.0, (0, "")
@@ -30,9 +30,7 @@ def lost_second_moment(trainee: Trainee, step: int | None) -> Diagnosis | None:
         lost, total = lost + zeros, total + moment.numel()
         worst = max(worst, (zeros, name.rpartition(".")[0]))
     eps_vanishes = eps < FP16_SMALLEST / 2
-    if not lost or not (
-        eps_vanishes or (lost / total > _NOTABLE_SHARE and eps < _EPS_FOR_FP16[-1])
-    ):
+    if not lost or not (eps_vanishes or (lost / total > _NOTABLE_SHARE and eps < _EPS_FOR_FP16[0])):
         return None
     consequence = (
         f"eps {eps:g} rounds to zero too, so the update divides by zero"
@@ -42,13 +40,13 @@ def lost_second_moment(trainee: Trainee, step: int | None) -> Diagnosis | None:
     finding = Finding(
         cause="underflow",
         phase="optimizer",
-        step=step,
+        step=1,
         module=worst[1],
         message=f"the optimizer's second moment is zero in fp16 for {lost / total:.0%} of the "
         f"weights, and {consequence}.",
         remedy=f"Raise eps to 1e-4 or more, which also changes the steps. {_USE_FP32_WEIGHTS}",
     )
-    remedies = tuple(recipe.replace(eps=value) for value in _EPS_FOR_FP16 if value > eps)
+    remedies = tuple(recipe.replace(eps=value) for value in _EPS_FOR_FP16)
     return Diagnosis(findings=(finding,), remedies=remedies, knobs=("eps",))
 
 

@@ -110,6 +110,10 @@ def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
     if not _has_finite_arguments(op):
         message = f"{what} is {result}: it is given inf, as when a whole row is masked."
         return Defect.at(op, "overflow", message, _FINITE_MASK)
+    if op.name == "_to_copy" and op.module is None and op.source is None and not op.in_backward:
+        message = f"the batch holds {number(_largest_argument(op))}, beyond {_LIMIT}."
+        edit = "with half weights the batch is cast too: scale it down, or use a mixed mode"
+        return Defect.at(op, "overflow", message, edit)
     value = _largest_argument(op) if op.name == "_to_copy" else true and true.magnitude
     limit = _LIMIT if op.dtype == torch.float16 else f"what {format_of(op)} holds"
     if value and value > FP16_MAX:
@@ -120,8 +124,8 @@ def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
         )
     if trace.clean:
         message += " A later op hides it, so the loss is finite but wrong."
-    elif op.in_backward:
-        message += " A loss scale low enough for it would flush other gradients to zero."
+    elif op.in_backward and op.dtype == torch.float16:
+        message += " The scaler skips step after step, and its scale collapses."
     return Defect.at(op, "overflow", message, _FINITE_MASK if _could_be_a_mask(op) else None)
 
 

@@ -1,7 +1,7 @@
 """One training run, watched for faults: the paired kind, and the soak."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from statistics import fmean
@@ -50,12 +50,14 @@ class _Stop(Exception):
 
 
 @contextmanager
-def carried_out(bench: Bench, plan: Plan) -> Iterator["Runner"]:
+def carried_out(
+    bench: Bench, plan: Plan, after_first_update: Callable[[Trainee], None]
+) -> Iterator["Runner"]:
     """Run the plan, then keep the model and its arithmetic at hand for a closer look."""
     with bench.numerics(plan.recipe, strict=plan.strict):
         trainee = bench.trainee(plan.recipe, plan.seed, split=plan.split)
         with nullcontext() if plan.soak else paired_randomness(trainee.model, bench.device.type):
-            runner = Runner(trainee, plan, bench.method.accumulate)
+            runner = Runner(trainee, plan, bench.method.accumulate, after_first_update)
             runner.train()
             bench.had_error |= runner.fault is not None and runner.fault.kind == "error"
             yield runner
@@ -64,7 +66,14 @@ def carried_out(bench: Bench, plan: Plan) -> Iterator["Runner"]:
 class Runner:
     """After a fault, the model is as it was just before the passes in `moments`."""
 
-    def __init__(self, trainee: Trainee, plan: Plan, accumulate: int) -> None:
+    def __init__(
+        self,
+        trainee: Trainee,
+        plan: Plan,
+        accumulate: int,
+        after_first_update: Callable[[Trainee], None],
+    ) -> None:
+        self._after_first_update = after_first_update
         self.trainee, self.plan, self._accumulate = trainee, plan, accumulate
         self.fault: Fault | None = None
         self.moments: list[Moment] = []
@@ -204,13 +213,15 @@ class Runner:
             self.first_gradient_norm = self.first_gradient_norm or reading.gradient_norm
             with calling("the optimizer's step()"):
                 precision.step()
+            if precision.updater.updates == 1:
+                self._after_first_update(self.trainee)
         self._train_losses.append(reading.loss * len(self.moments) / self._accumulate)
         self.history.record(self._step, peaks)
         if scaler and scaler.scale != self._scales[-1][1]:
             self._scales.append((self._step, scaler.scale))
 
     def _forward_and_backward(self) -> Peaks:
-        watcher = self._watcher if self.plan.soak else None
+        watcher = self._watcher if self.plan.soak or self._step == 1 else None
         for moment in self.moments:
             self._phase = "forward"
             batch = self.trainee.prepare(moment)

@@ -136,7 +136,8 @@ class Contest:
         """Find what a step of its recipe costs."""
         if not self._ranks or (contender.mode is Mode.FP32 and not self._fp32_runs_whole):
             return
-        self.lab.progress.stage(f"timing {contender.mode}", self.assessor.steps_ahead)
+        activity = "estimating" if self.lab.emulated else "timing"
+        self.lab.progress.stage(f"{activity} {contender.mode}", self.assessor.steps_ahead)
         try:
             contender.performance = self._performance(contender.recipe, final=final)
         except AccidentError as accident:

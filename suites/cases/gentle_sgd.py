@@ -1,0 +1,35 @@
+"""Classifier trained with plain SGD at a low learning rate."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def build_model():
+    return nn.Sequential(nn.Linear(24, 48), nn.GELU(), nn.Linear(48, 6))
+
+
+def make_batches(count, seed):
+    centres = 0.6 * torch.randn(6, 24, generator=torch.Generator().manual_seed(0))
+    rng = torch.Generator().manual_seed(seed)
+    y = torch.randint(6, (count * 32,), generator=rng)
+    x = centres[y] + torch.randn(len(y), 24, generator=rng)
+
+    return list(zip(x.split(32), y.split(32), strict=True))
+
+
+def train_data():
+    return make_batches(60, seed=1)
+
+
+def val_data():
+    return make_batches(6, seed=2)
+
+
+def compute_loss(model, batch):
+    inputs, labels = batch
+    return F.cross_entropy(model(inputs), labels)
+
+
+def build_optimizer(model):
+    return torch.optim.SGD(model.parameters(), lr=4e-3)
