@@ -19,18 +19,41 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    with drafted(path, text):
+        pass
+
+
+@contextmanager
+def drafted(path: Path, text: str) -> Iterator[None]:
+    """Put the text on disk now, and under its name only if the block succeeds."""
     with writing(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        is_stream = path.exists() and not (path.is_file() or path.is_dir())
+    if is_stream:  # such as a pipe, which must not be replaced by a file
+        yield
+        with writing(path):
+            path.write_text(text, encoding="utf-8")
+        return
+    real = Path(os.path.realpath(path))  # a link keeps pointing at the file
+    draft = real.parent / f".{real.name}.{secrets.token_hex(4)}.tmp"
+    try:
+        with writing(path):
+            real.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("w", encoding="utf-8", newline="\n") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+        yield
+        with writing(path):
+            draft.replace(real)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left."""
+    for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        draft.unlink(missing_ok=True)
 
 
 def relative(path: Path, folder: Path) -> str:

@@ -1,192 +1,152 @@
-"""Workers on a Dask cluster.
+"""Workers on a Dask cluster, from the client's side."""
 
-Each Dask worker runs our tasks in a local worker process of its own, so crashes and hangs are
-handled as they are on one machine.
-"""
-
+import pickle
 import secrets
-import shutil
-import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from autoprec.core.errors import AutoprecError, OutOfTime
+from autoprec.core.errors import AutoprecError
 from autoprec.core.version import __version__
-from autoprec.trials.pool import probe_machine
-from autoprec.trials.task import Outcome, Setup, Task
-from autoprec.trials.worker import Worker
+from autoprec.trials.profile import Probe
+from autoprec.trials.sources import sources_beside
+from autoprec.trials.task import Outcome, Setup, Task, Watch, WorkerBug
 
 try:
     import distributed
 except ImportError:
     raise AutoprecError("--cluster needs Dask: install autoprec's `cluster` extra") from None
 
-MAX_SOURCE_BYTES = 32 * 2**20
-_CONNECT_SECONDS = 10
-_WAIT_FOR_WORKERS_SECONDS = 300
-_POLL_SECONDS = 0.5
-_IDLE_SECONDS = 600
+from autoprec.trials import node
+
+CONNECT_SECONDS = 10
+FIRST_WORKER_SECONDS = 300
+REPLACEMENT_SECONDS = 15
+_REPLY_SECONDS = 60
+_POLL_SECONDS = 0.2
 
 
 class ClusterPool:
-    def __init__(self, address: str, setup: Setup, hang_timeout: float) -> None:
-        self._interrupted = False
-        self._session = _Session(secrets.token_hex(8), setup, hang_timeout)
+    """Keeps to workers of one kind, so that any two runs are comparable."""
+
+    def __init__(self, address: str, setup: Setup, hang_timeout: float, watch: Watch) -> None:
+        self._job = node.Job(
+            name=f"autoprec-{secrets.token_hex(8)}",
+            version=__version__,
+            setup=setup,
+            hang_timeout=hang_timeout,
+            folder=str(Path.cwd()),
+            sources=sources_beside(Path(setup.model_path)) if setup.model_path else {},
+            probe=pickle.dumps(Probe()),
+        )
+        # A Dask worker keeps the job open for as long as its future here is held.
+        self._openings: dict[str, distributed.Future[str]] = {}
+        self._kinds: dict[str, str | None] = {}
+        self._kind: str | None = None
+        self._problem = ""
+        self._calling = threading.Lock()
         try:
             self._client = distributed.Client(
-                address, timeout=_CONNECT_SECONDS, set_as_default=False
+                address, timeout=CONNECT_SECONDS, set_as_default=False
             )
-        except (OSError, ValueError) as error:
+        except Exception as error:  # whatever listens there may answer anything
             raise AutoprecError(f"no Dask scheduler answers at {address}: {error}") from None
         try:
-            self._addresses = self._workers_of_one_kind(setup)
+            self._choose_kind(watch)
         except BaseException:
-            self._client.close()
+            self.close()
             raise
-        self.size = len(self._addresses)
 
-    def run(
-        self, task: Task[Any], deadline: float | None, advance: Callable[[int], None]
-    ) -> Outcome:
-        # If a worker is lost, the scheduler sends its task to another of these.
-        future = self._client.submit(_run, self._session, task, workers=self._addresses, pure=False)
-        while True:
-            try:
-                outcome: Outcome = future.result(timeout=_POLL_SECONDS)
-            except distributed.TimeoutError:
-                if self._interrupted or (deadline is not None and time.monotonic() > deadline):
-                    raise OutOfTime from None
-                if set(self._addresses).isdisjoint(self._client.nthreads()):
-                    raise _lost("every worker that it was using is gone") from None
-            except (distributed.KilledWorker, distributed.CancelledError, OSError) as error:
-                raise _lost(str(error)) from None
-            else:
-                advance(outcome.passes)
-                return outcome
+    @property
+    def size(self) -> int:
+        return max(1, len(self._roll_call()))
 
-    def interrupt(self) -> None:
-        self._interrupted = True
+    def run(self, task: Task[Any], watch: Watch) -> Outcome:
+        request, outcome = pickle.dumps(task), None
+        while outcome is None:
+            outcome = self._run_on(self._wait_for_workers(watch), request, watch)
+        watch.advance(outcome.passes)
+        return outcome
 
     def close(self) -> None:
         with suppress(Exception):  # the cluster may be what failed
-            self._client.run(_end_session, self._session.name, on_error="ignore")
-        self._client.close()
+            self._client.close(timeout=CONNECT_SECONDS)
 
-    def _workers_of_one_kind(self, setup: Setup) -> list[str]:
-        """The largest group with the same hardware, so that any two runs are comparable."""
-        try:
-            self._client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
-        except distributed.TimeoutError:
-            raise AutoprecError("the Dask cluster has no workers") from None
-        device = "cpu" if setup.emulated else setup.device
-        probes = {
-            address: self._client.submit(_kind, device, workers=[address], pure=False)
-            for address in sorted(self._client.nthreads())
-        }
-        groups: dict[str, list[str]] = {}
-        problem = "none answered"
-        for address, probe in probes.items():
-            try:
-                groups.setdefault(probe.result(_WAIT_FOR_WORKERS_SECONDS), []).append(address)
-            except Exception as error:  # whatever it is, that worker is of no use
-                problem = f"{address}: {error}"
-        if not groups:
-            raise AutoprecError(f"no Dask worker can run autoprec {__version__} ({problem})")
-        return max(groups.values(), key=len)
+    def _run_on(self, addresses: set[str], request: bytes, watch: Watch) -> Outcome | None:
+        """None if all are lost. Until then, the scheduler retries a lost worker's task."""
+        with _talking():
+            future = self._client.submit(
+                node.run, self._job.name, request, workers=sorted(addresses), pure=False
+            )
+        while not addresses.isdisjoint(self._roll_call()):
+            watch.check()
+            with _talking(), suppress(distributed.TimeoutError):
+                outcome: Outcome = future.result(timeout=_POLL_SECONDS)
+                return outcome
+        return None
 
+    def _choose_kind(self, watch: Watch) -> None:
+        """That of the largest group among the workers that are there at the start."""
+        give_up = time.monotonic() + FIRST_WORKER_SECONDS
+        while True:
+            self._roll_call()
+            if self._openings and self._openings.keys() == self._kinds.keys():
+                break
+            if not self._openings and time.monotonic() > give_up:
+                raise AutoprecError(f"no worker joined the cluster in {FIRST_WORKER_SECONDS} s")
+            watch.check()
+            time.sleep(_POLL_SECONDS / 4)
+        kinds = Counter(sorted(filter(None, self._kinds.values())))
+        if not kinds:
+            raise AutoprecError(f"no Dask worker can run autoprec {__version__} ({self._problem})")
+        self._kind = kinds.most_common(1)[0][0]
 
-def _lost(reason: str) -> AutoprecError:
-    return AutoprecError(f"the Dask cluster failed: {reason}. Run the command again to resume")
+    def _wait_for_workers(self, watch: Watch) -> set[str]:
+        """A nanny or a job queue may replace the workers that were lost."""
+        give_up = time.monotonic() + REPLACEMENT_SECONDS
+        while not (addresses := self._roll_call()):
+            if time.monotonic() > give_up and self._openings.keys() == self._kinds.keys():
+                raise _failed("every worker that it was using is gone")
+            watch.check()
+            time.sleep(_POLL_SECONDS)
+        return addresses
 
-
-class _Session:
-    """All that a Dask worker needs to start a local worker."""
-
-    def __init__(self, name: str, setup: Setup, hang_timeout: float) -> None:
-        self.name, self.setup, self.hang_timeout = name, setup, hang_timeout
-        self.sources = _sources_beside(Path(setup.model_path)) if setup.model_path else {}
-
-    def start(self) -> tuple[Worker, Path | None]:
-        """The worker, and the folder that the code was unpacked into if it had to be."""
-        if not self.setup.model_path:
-            return Worker(self.setup, self.hang_timeout), None
-        model = Path(self.setup.model_path)
-        with suppress(OSError):  # on a shared file system, data beside the code is there too
-            if all((model.parent / n).read_bytes() == text for n, text in self.sources.items()):
-                return Worker(self.setup, self.hang_timeout), None
-        folder = Path(tempfile.mkdtemp(prefix="autoprec-"))
-        for name, text in self.sources.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(text)
-        setup = self.setup.replace(model_path=str(folder / model.name))
-        return Worker(setup, self.hang_timeout), folder
-
-
-def _sources_beside(model: Path) -> dict[str, bytes]:
-    """The model file, and the Python files that it could import from its folder."""
-
-    def search(folder: Path) -> list[Path]:
-        packages = [
-            path
-            for path in folder.iterdir()
-            if path.is_dir() and path.name.isidentifier() and not (path / "pyvenv.cfg").exists()
-        ]
-        inner = (
-            file for package in packages if not package.is_symlink() for file in search(package)
-        )
-        return [*folder.glob("*.py"), *inner]
-
-    files = {model, *search(model.parent)}
-    if sum(file.stat().st_size for file in files) > MAX_SOURCE_BYTES:
-        raise AutoprecError(
-            f"the Python files under {model.parent} exceed {MAX_SOURCE_BYTES // 2**20} MiB, too "
-            "much to send to the cluster; move the model file to a folder of its own"
-        )
-    return {file.relative_to(model.parent).as_posix(): file.read_bytes() for file in files}
+    def _roll_call(self) -> set[str]:
+        """The workers of the chosen kind. The job is opened on any that has just joined."""
+        with self._calling, _talking():
+            present = set(self._client.nthreads(callback_timeout=_REPLY_SECONDS))
+            for address in self._openings.keys() - present:
+                del self._openings[address]
+                self._kinds.pop(address, None)
+            for address in present - self._openings.keys():
+                key = f"{self._job.name}-{secrets.token_hex(4)}"
+                self._openings[address] = self._client.submit(
+                    node.open_job, self._job, key, key=key, workers=[address], priority=1
+                )
+            for address, opening in self._openings.items():
+                if address not in self._kinds and opening.done():
+                    try:
+                        self._kinds[address] = opening.result(timeout=CONNECT_SECONDS)
+                    except Exception as error:  # whatever it is, that worker is of no use
+                        self._kinds[address], self._problem = None, f"{address}: {error}"
+            return {address for address, kind in self._kinds.items() if kind and kind == self._kind}
 
 
-# What follows runs on a Dask worker.
-
-_sessions: dict[str, tuple[Worker, Path | None]] = {}
-_idle_timers: dict[str, threading.Timer] = {}
-# One task at a time, however many threads Dask has: timing needs its device to itself.
-_device = threading.Lock()
-
-
-def _kind(device: str | None) -> str:
-    return f"{probe_machine(device).name}, autoprec {__version__}"
-
-
-def _run(session: _Session, task: Task[Any]) -> Outcome:
-    if timer := _idle_timers.pop(session.name, None):
-        timer.cancel()
-    with _device:
-        if session.name not in _sessions:
-            _sessions[session.name] = session.start()
-        try:
-            return _sessions[session.name][0].run(task)
-        finally:
-            # A client that was killed never says that it has finished.
-            timer = threading.Timer(_IDLE_SECONDS, _end_session, [session.name])
-            timer.daemon = True
-            _idle_timers[session.name] = timer
-            timer.start()
+@contextmanager
+def _talking() -> Iterator[None]:
+    """Dask has many ways to say that its scheduler or its workers are gone."""
+    try:
+        yield
+    except (AutoprecError, WorkerBug):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise _failed(f"{type(error).__name__}: {reason:.300}") from None
 
 
-def _end_session(name: str) -> None:
-    if name not in _sessions:
-        return
-    worker, folder = _sessions.pop(name)
-    worker.interrupt()
-
-    def clean_up() -> None:
-        with _device:
-            worker.close()
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    threading.Thread(target=clean_up, daemon=True).start()  # not on Dask's event loop
+def _failed(reason: str) -> AutoprecError:
+    return AutoprecError(f"the Dask cluster failed ({reason}); run the command again to resume")

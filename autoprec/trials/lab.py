@@ -1,6 +1,7 @@
 """Where tasks are sent. Each runs once, and its answer is remembered."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,13 +15,14 @@ from autoprec.core.errors import AutoprecError, OutOfTime
 from autoprec.core.files import shown
 from autoprec.core.options import Options
 from autoprec.core.progress import Progress
+from autoprec.core.records import Record
 from autoprec.core.results import Numerics
 from autoprec.core.runs import Fault
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.trials.journal import Journal
 from autoprec.trials.pool import LocalPool, Pool
 from autoprec.trials.profile import Inspect
-from autoprec.trials.task import AccidentError, Answer, Setup, Task
+from autoprec.trials.task import AccidentError, Answer, Setup, Task, Watch
 from autoprec.workload.definition import Workload
 
 Source = Path | Workload
@@ -50,14 +52,15 @@ def require_files(source: Source, options: Options) -> None:
 
 class Lab:
     def __init__(self, pool: Pool, setup: Setup, options: Options, progress: Progress) -> None:
-        started = progress.started
         self.method, self.emulated, self.progress = setup.method, setup.emulated, progress
         self.passes = 0
         """Every forward-and-backward pass that was run, for any purpose."""
         self.journal = Journal(None, "")
-        self._pool = pool
+        self._pool, self._options = pool, options
+        self._code = Path(setup.model_path).parent if setup.model_path else None
+        self._sources: dict[str, str] = {}
         self._counting = threading.Lock()
-        self._deadline = started + options.budget if options.budget else None
+        self._watch = _watch(options, progress)._replace(advance=self._advance)
         progress.stage("loading the model", 0)
         try:
             self.profile = self.run(Inspect())
@@ -70,7 +73,7 @@ class Lab:
         """Keep a journal there, and take up what an earlier run of the same job finished."""
         profile = self.profile
         job = (profile.fingerprint, profile.versions, profile.hardware.name, self.method)
-        self.journal = Journal(path, repr(job))
+        self.journal = Journal(path, repr(job), self._code, self._options.hang_timeout)
 
     @property
     def hardware(self) -> Hardware:
@@ -92,10 +95,9 @@ class Lab:
     def run(self, task: Task[Answer]) -> Answer:
         answer = self.journal.get(task)
         if answer is None:
-            if self.progress.stop.is_set():
-                raise KeyboardInterrupt
-            answer = self._pool.run(task, self._deadline, self._advance).answer
-            self.journal.put(task, answer)
+            fresh = self._perform(task, self._watch)
+            self.journal.put(task, fresh, dict(self._sources))
+            answer = self.journal.get(task) or fresh  # exactly what a resumed run would read
         if isinstance(answer, Fault):
             raise AccidentError(answer)
         return cast(Answer, answer)
@@ -106,20 +108,55 @@ class Lab:
         Decisions are still made one at a time, from `run`, so they never depend on how many
         workers there are. This returns when all are done, so timing has its device to itself.
         """
-        if self._pool.size == 1:
+        size, abandoned = self._pool.size, threading.Event()
+        if size == 1:
             return
-        with ThreadPoolExecutor(self._pool.size) as threads:
+        wanted: list[Task[Any]] = []
+        for task in tasks:
+            if task not in wanted and self.journal.get(task) is None:
+                wanted.append(task)
+
+        def check() -> None:
+            self._watch.check()
+            if abandoned.is_set():
+                raise KeyboardInterrupt
+
+        def fetch(task: Task[Any]) -> None:
+            answer = self._perform(task, self._watch._replace(check=check))
+            # Its neighbours may have taken the memory, so `run` gives it another go, alone.
+            if not (isinstance(answer, Fault) and answer.kind == "out-of-memory"):
+                self.journal.put(task, answer, dict(self._sources))
+
+        with ThreadPoolExecutor(size) as threads:
             try:
-                for future in [threads.submit(self.run, task) for task in tasks]:
+                for future in [threads.submit(fetch, task) for task in wanted]:
                     future.exception()  # `run` raises it again if the task is ever needed
-            except BaseException:
-                self._pool.interrupt()
-                raise
+            finally:
+                abandoned.set()
+
+    def _perform(self, task: Task[Any], watch: Watch) -> Record:
+        watch.check()
+        outcome = self._pool.run(task, watch)
+        for name, digest in outcome.sources.items():
+            # A worker that started later has imported other code, and the runs would not compare.
+            if self._sources.setdefault(name, digest) != digest:
+                raise AutoprecError(f"{name} changed during the run; run the command again")
+        return outcome.answer
 
     def _advance(self, passes: int) -> None:
         with self._counting:
             self.passes += passes
             self.progress.advance(passes)
+
+
+def _watch(options: Options, progress: Progress) -> Watch:
+    def check() -> None:
+        if progress.stop.is_set():
+            raise KeyboardInterrupt
+        if options.budget and time.monotonic() > progress.started + options.budget:
+            raise OutOfTime("the budget ran out")
+
+    return Watch(check)
 
 
 def accident_in_fp32(fault: Fault) -> AutoprecError:
@@ -141,13 +178,15 @@ def open_lab(
         setup = setup.replace(model_path=str(source.resolve()))
     else:
         setup = setup.replace(pickled_workload=_pickled(source))
+    watch = _watch(options, progress)
     pool: Pool
     if options.cluster:
         from autoprec.trials.cluster import ClusterPool
 
-        pool = ClusterPool(options.cluster, setup, options.hang_timeout)
+        progress.stage("waiting for the cluster's workers", 0)
+        pool = ClusterPool(options.cluster, setup, options.hang_timeout, watch)
     else:
-        pool = LocalPool(setup, options.workers, options.hang_timeout)
+        pool = LocalPool(setup, options.workers, options.hang_timeout, watch)
     with closing(pool):
         yield Lab(pool, setup, options, progress)
 

@@ -1,14 +1,14 @@
 """Workers on this machine, one per device."""
 
-from collections.abc import Callable
+from contextlib import closing
 from queue import LifoQueue
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
 from autoprec.core.runs import Fault
 from autoprec.trials.profile import FindTwins, Probe
-from autoprec.trials.task import Answer, Outcome, Setup, Task
+from autoprec.trials.task import UNWATCHED, Answer, Outcome, Setup, Task, Watch
 from autoprec.trials.worker import Worker
 
 _PROBE_TIMEOUT = 300.0
@@ -17,27 +17,21 @@ _PROBE_TIMEOUT = 300.0
 class Pool(Protocol):
     """Somewhere to run tasks. `run` may be called from `size` threads at once."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
-    def run(
-        self, task: Task[Any], deadline: float | None, advance: Callable[[int], None]
-    ) -> Outcome: ...
-
-    def interrupt(self) -> None: ...
+    def run(self, task: Task[Any], watch: Watch) -> Outcome: ...
 
     def close(self) -> None: ...
 
 
-def ask_machine(task: Task[Answer], device: str | None) -> Answer:
+def ask_machine(task: Task[Answer], device: str | None, watch: Watch = UNWATCHED) -> Answer:
     """Run a task that needs no workload, in a process of its own."""
-    worker = Worker(Setup(device=device), _PROBE_TIMEOUT)
-    try:
-        answer: Any = worker.run(task).answer
-    finally:
-        worker.close()
+    with closing(Worker(Setup(device=device), _PROBE_TIMEOUT)) as worker:
+        answer = worker.run(task, watch).answer
     if isinstance(answer, Fault):
         raise AutoprecError(f"probing the hardware {answer.detail}")
-    return answer  # type: ignore[no-any-return]
+    return cast(Answer, answer)
 
 
 def probe_machine(device: str | None) -> Hardware:
@@ -45,11 +39,13 @@ def probe_machine(device: str | None) -> Hardware:
 
 
 class LocalPool:
-    def __init__(self, setup: Setup, size: int, hang_timeout: float) -> None:
+    def __init__(
+        self, setup: Setup, size: int, hang_timeout: float, watch: Watch = UNWATCHED
+    ) -> None:
         self.size = size
         devices = [setup.device] * size
         if size > 1 and not setup.emulated:
-            devices = _one_device_each(setup.device, size)
+            devices = _one_device_each(setup.device, size, watch)
         self._workers = [
             Worker(setup.replace(device=device, neighbours=size), hang_timeout)
             for device in devices
@@ -59,26 +55,20 @@ class LocalPool:
         for worker in reversed(self._workers):
             self._idle.put(worker)
 
-    def run(
-        self, task: Task[Any], deadline: float | None, advance: Callable[[int], None]
-    ) -> Outcome:
+    def run(self, task: Task[Any], watch: Watch) -> Outcome:
         worker = self._idle.get()
         try:
-            return worker.run(task, deadline, advance)
+            return worker.run(task, watch)
         finally:
             self._idle.put(worker)
-
-    def interrupt(self) -> None:
-        for worker in self._workers:
-            worker.interrupt()
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
 
 
-def _one_device_each(device: str | None, size: int) -> list[str | None]:
-    twins = ask_machine(FindTwins(), device).devices
+def _one_device_each(device: str | None, size: int, watch: Watch) -> list[str | None]:
+    twins = ask_machine(FindTwins(), device, watch).devices
     if twins[0] == "cpu":
         return ["cpu"] * size
     if len(twins) < size:

@@ -8,6 +8,7 @@ import sys
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,21 +17,27 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.runs import Fault
 from autoprec.emulation.limits import unsupported_kernel
 from autoprec.trials.bench import Bench
-from autoprec.trials.task import Setup, Task
+from autoprec.trials.sources import ImportedSources
 from autoprec.workload.user_code import is_out_of_memory, one_line
 
 
-def serve(connection: Connection, setup: Setup) -> None:
+def serve(connection: Connection) -> None:
     """Answer tasks until the other end closes."""
     os.dup2(2, 1)  # stdout belongs to the result
     sys.stdout = sys.stderr
     multiprocessing.set_start_method(None, force=True)  # DataLoader's usual way to start workers
-    bench = Bench(setup, lambda passes: connection.send(("progress", passes)))
     gc.freeze()  # torch's own objects would make every collection take a tenth of a second
-    with suppress(EOFError, BrokenPipeError, ConnectionResetError):
+    with suppress(EOFError, ConnectionError):
+        connection.send(("ready", None))
+        setup, environment, folder, sys.path[:] = connection.recv()
+        os.environ.clear()  # the fork server's dates from when it started
+        os.environ.update(environment)
+        os.chdir(folder)
+        bench = Bench(setup, lambda passes: connection.send(("progress", passes)))
+        sources = ImportedSources(Path(setup.model_path) if setup.model_path else None)
         while True:
-            kind, content = _attempt(pickle.loads(connection.recv_bytes()), bench)
-            gc.collect()
+            kind, content = _attempt(connection.recv_bytes(), bench, sources)
+            gc.collect()  # the model is in reference cycles, and must go before the next is built
             if torch.cuda.is_initialized():
                 # An error may have left the CUDA context unusable.
                 kind = "last answer" if kind == "answer" and bench.had_error else kind
@@ -39,18 +46,18 @@ def serve(connection: Connection, setup: Setup) -> None:
             connection.send((kind, content))
 
 
-def _attempt(task: Task[Any], bench: Bench) -> tuple[str, Any]:
+def _attempt(request: bytes, bench: Bench, sources: ImportedSources) -> tuple[str, Any]:
     try:
-        return "answer", task.execute(bench)
-    except Exception as error:
+        answer = pickle.loads(request).execute(bench)
+        return "answer", (pickle.dumps(answer), sources.digests())
+    except (Exception, SystemExit) as error:
         cause = error.__cause__ or error
-        if is_out_of_memory(cause):
+        if is_out_of_memory(error) or is_out_of_memory(cause):
             detail = f"ran out of memory ({one_line(cause)})"
-            return "last answer", Fault(
-                kind="out-of-memory", summary="out of memory", detail=detail
-            )
+            return "accident", Fault(kind="out-of-memory", summary="out of memory", detail=detail)
         if isinstance(cause, SystemExit):
-            return "last answer", Fault(kind="exit", summary="called sys.exit", detail=str(error))
+            detail = f"called sys.exit({cause.code!r})" if cause is error else str(error)
+            return "accident", Fault(kind="exit", summary="called sys.exit", detail=detail)
         if not isinstance(error, AutoprecError):
             return "bug", traceback.format_exc()
         limit = unsupported_kernel(cause) if bench.setup.emulated else None

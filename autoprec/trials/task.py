@@ -1,5 +1,7 @@
 """Work for a worker: data in, data out, so that it can run in any process on any machine."""
 
+import pickle
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 
 from autoprec.core.devices import Hardware
@@ -34,9 +36,29 @@ class Task(Record, Generic[Answer]):
 
 
 class Outcome(NamedTuple):
-    answer: Record
-    """The task's answer, or the Fault that an accident left in its place."""
+    pickled: bytes
+    """Left so until it is needed: a Dask worker passes it on without importing torch."""
     passes: int
+    sources: dict[str, str]
+    """A digest of each file that the worker has imported from the model's folder."""
+    is_accident: bool
+
+    @property
+    def answer(self) -> Record:
+        """The task's answer, or the Fault that an accident left in its place."""
+        answer: Record = pickle.loads(self.pickled)
+        return answer
+
+
+class Watch(NamedTuple):
+    """The caller's part while it waits for a task."""
+
+    check: Callable[[], None] = lambda: None
+    """Called often. It raises to abandon the task."""
+    advance: Callable[[int], None] = lambda passes: None
+
+
+UNWATCHED = Watch()
 
 
 class AccidentError(Exception):

@@ -1,5 +1,6 @@
 """The folder that a tuning run writes to."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from autoprec.core.baseline import FILE_NAME, Baseline, load_baseline
 from autoprec.core.errors import AutoprecError
-from autoprec.core.files import shown, write_atomically, writing
+from autoprec.core.files import remove_drafts, shown, write_atomically, writing
 from autoprec.core.recipe import KNOBS
 from autoprec.core.wording import percent, times
 
@@ -43,7 +44,10 @@ def claim(path: Path, model: Path | None) -> Iterator[Folder]:
     """Hold the folder for this run alone. `model` is None for a workload with no file."""
     lock = FileLock(path / _LOCK, timeout=0)
     with writing(path):
+        if path.is_file():
+            raise AutoprecError(f"{shown(path)} is a file; --out names a folder")
         path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()  # fail now, not after the first trial
         try:
             lock.acquire()
         except Timeout:
@@ -52,6 +56,8 @@ def claim(path: Path, model: Path | None) -> Iterator[Folder]:
             ) from None
     try:
         folder = Folder(path, _earlier_baseline(path / FILE_NAME, model))
+        with writing(path):
+            remove_drafts(path)
         if not (path / ".gitignore").exists():
             write_atomically(path / ".gitignore", f"{_STUDY}*\n{_JOURNAL}\n{_LOCK}\n.*.tmp\n")
         yield folder

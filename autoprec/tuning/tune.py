@@ -1,19 +1,21 @@
 """`tune`: hold the contest, say how it went, and save the baseline."""
 
+import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
 from autoprec.core.baseline import FORMAT, Baseline, save_baseline
-from autoprec.core.errors import OutOfTime
-from autoprec.core.files import relative, shown, write_atomically
+from autoprec.core.devices import Hardware
+from autoprec.core.errors import AutoprecError, OutOfTime
+from autoprec.core.files import drafted, relative, shown
 from autoprec.core.options import Options
 from autoprec.core.progress import Progress
 from autoprec.core.results import Curves, TuneResult
 from autoprec.core.suite import REPORTS
 from autoprec.diagnosis.assessor import evidence_of
-from autoprec.trials.lab import Source, name_of, open_lab, resolve_target
+from autoprec.trials.lab import Source, name_of, open_lab, require_files, resolve_target
 from autoprec.tuning import account
 from autoprec.tuning.contest import Contest
 from autoprec.tuning.folder import Folder, claim, differences
@@ -34,25 +36,52 @@ def tune(
     options, target = resolve_target(options)
     model = source if isinstance(source, Path) else None
     name = name or (source.stem if isinstance(source, Path) else source.name)
-    with open_lab(source, options, target, progress) as lab:
-        path = Path(options.out) if options.out else reports / f"{name}-{lab.hardware.label}"
-        with claim(path.resolve(), model) as folder:
-            lab.resume_from(folder.journal)
-            contest, finished = Contest(lab, folder.study), False
-            with suppress(OutOfTime):
-                contest.run()
-                finished = True
-            result = _result(contest, name_of(source), folder, finished=finished)
-            baseline = _baseline(contest, result, model, folder)
-            if baseline:
-                replaced = differences(folder.earlier, baseline) if folder.earlier else ()
-                result = result.replace(baseline=shown(folder.baseline), replaced=replaced)
-            write_atomically(folder.report, render_report(result))
+
+    def path_for(hardware: Hardware | None) -> Path | None:
+        default = reports / f"{name}-{hardware.label}" if hardware else None
+        return Path(options.out) if options.out else default
+
+    with ExitStack() as stack:
+        folder = None
+        # Where it can, a second run gives up before its model disturbs the first one's device.
+        if (path := path_for(target)) and os.path.lexists(path):
+            require_files(source, options)
+            folder = stack.enter_context(claim(path.resolve(), model))
+        lab = stack.enter_context(open_lab(source, options, target, progress))
+        if folder is None:
+            path = path_for(lab.hardware)
+            assert path is not None
+            folder = stack.enter_context(claim(path.resolve(), model))
+
+        lab.resume_from(folder.journal)
+        contest = Contest(lab, folder.study)
+        finished = _hold(contest)
+        result = _result(contest, name_of(source), folder, finished=finished)
+        baseline = _baseline(contest, result, model, folder)
+        if baseline:
+            replaced = differences(folder.earlier, baseline) if folder.earlier else ()
+            result = result.replace(baseline=shown(folder.baseline), replaced=replaced)
+        # On a full disk, neither file is replaced.
+        with drafted(folder.report, render_report(result)):
             if baseline:
                 save_baseline(baseline, folder.baseline)
-            if finished:
-                lab.journal.discard()
-            return result
+        if finished:
+            lab.journal.discard()
+        return result
+
+
+def _hold(contest: Contest) -> bool:
+    """Whether it finished within the budget."""
+    journal, finished = contest.lab.journal, False
+    try:
+        with suppress(OutOfTime):
+            contest.run()
+            finished = True
+    except AutoprecError:
+        journal.forget_accidents()
+        raise
+    journal.flush()
+    return finished
 
 
 def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> TuneResult:
