@@ -1,42 +1,84 @@
 """The entry point: exit statuses, and errors as messages or as JSON."""
 
+import errno
 import io
 import json
+import os
 import signal
 import sys
-import traceback
+from contextlib import suppress
 from typing import NoReturn
 
-import click
-
-from autoprec.cli.commands import autoprec
-from autoprec.core.errors import AutoprecError, OutOfTime
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in _SIGNALS:
+        signal.signal(number, _interrupted)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a module's name must not crash a legacy console
             stream.reconfigure(errors="backslashreplace")
+    code = _run()
+    for number in _SIGNALS:  # the answer is out, and unloading torch takes a while
+        signal.signal(number, signal.SIG_IGN)
+    sys.exit(code)
+
+
+def _run() -> int:
+    import traceback
+
+    import click
+
+    from autoprec.cli.commands import autoprec
+    from autoprec.core.errors import AutoprecError, OutOfTime
+
     try:
-        sys.exit(autoprec.main(prog_name="autoprec", standalone_mode=False))
+        return int(autoprec.main(prog_name="autoprec", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
-        _exit(2, "error", error.format_message(), quiet=True)
+        _report("error", error.format_message(), quiet=True)
+        return 2
     except AutoprecError as error:
-        _exit(2, "error", str(error))
+        _report("error", str(error))
+        return 2
     except OutOfTime as error:
-        _exit(3, "inconclusive", str(error) or "the budget ran out")
-    except (click.Abort, KeyboardInterrupt):
-        _exit(130, "interrupted", "`tune` carries on from here if you run the same command again")
+        _report("inconclusive", str(error) or "the budget ran out")
+        return 3
     except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            _interrupted()
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            _report("error", f"cannot write the output: {error.strerror}")
+            os._exit(2)  # a normal exit would fail to flush it again, and change the status
         traceback.print_exc()
-        _exit(4, "bug", f"{type(error).__name__} in autoprec itself; please report the traceback")
+        _report("bug", f"{type(error).__name__} in autoprec itself; please report the traceback")
+        return 4
 
 
-def _exit(code: int, status: str, message: str, *, quiet: bool = False) -> NoReturn:
+def _interrupted(*_: object) -> NoReturn:
+    """Leave at once, as safely as after SIGKILL: files are whole, and workers die with us.
+
+    A KeyboardInterrupt could be swallowed, or turned into a crash, by the library that it lands in.
+    """
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if os.isatty(2):
+        _write(2, "")  # leave the progress bar's line
+    resumes = "tune" in sys.argv[1:2]
+    _report("interrupted", "run the same command to carry on" if resumes else "nothing to report")
+    os._exit(130)
+
+
+def _report(status: str, message: str, *, quiet: bool = False) -> None:
     if not quiet:
-        click.echo(f"autoprec: {status}: {message}", err=True)
+        _write(2, f"autoprec: {status}: {message}")
     if "--json" in sys.argv:
-        click.echo(json.dumps({"status": status, "error": message}))
-    sys.exit(code)
+        _write(1, json.dumps({"status": status, "error": message}))
+
+
+def _write(descriptor: int, line: str) -> None:
+    """Past Python's buffers, which a signal may have caught in the middle of a write."""
+    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+    with suppress(OSError):
+        os.write(descriptor, f"{line}\n".encode(encoding, "backslashreplace"))
