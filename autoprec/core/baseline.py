@@ -1,6 +1,8 @@
 """baseline.yaml: a recipe, how it was found, and the evidence for it."""
 
 import os
+import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -73,15 +75,29 @@ def load_recipe(path: str | os.PathLike[str]) -> Recipe:
 def _baseline_in(file: YamlFile) -> Baseline:
     found = file.data.get("format")
     if found is not None and found != str(FORMAT):
-        newer = str(found).isdecimal() and int(found) > FORMAT
+        newer = re.fullmatch("[0-9]{1,9}", str(found)) and int(found) > FORMAT
         advice = "upgrade autoprec to read it" if newer else f"expected {FORMAT}"
         raise file.error(("format",), f"this baseline has format {found}; {advice}")
-    ends_early = not isinstance(file.data.get("versions"), dict) or (
-        "autoprec" not in file.data["versions"] and list(file.data)[-1] == "versions"
-    )
-    if found and ends_early and file.data.keys() <= Baseline.model_fields.keys():
+    if _is_truncated(file.data):
         raise file.error((), "the file is truncated: it ends before 'versions' is complete")
-    return file.validate(Baseline)
+    baseline = file.validate(Baseline)
+    if baseline.model is not None:
+        file.locate(baseline.model, ("model",))
+    if baseline.options.checkpoint:
+        file.locate(baseline.options.checkpoint, ("options", "checkpoint"))
+    return baseline
+
+
+def _is_truncated(data: dict[str, Any]) -> bool:
+    """A saved file starts with `format` and ends with autoprec's own three-part version."""
+    if "format" not in data or not data.keys() <= Baseline.model_fields.keys():
+        return False  # some other file, or a misspelt key: validation names the cause
+    versions = data.get("versions")
+    if not isinstance(versions, dict):
+        return True
+    if list(data)[-1] != "versions" or not versions.keys() <= Versions.model_fields.keys():
+        return False
+    return not re.match(r"\d+\.\d+\.\d", str(versions.get("autoprec")))
 
 
 def save_baseline(baseline: Baseline, path: Path) -> None:
@@ -111,8 +127,14 @@ class _Dumper(yaml.SafeDumper):
     """Quotes the text that the reader would otherwise take for null, or tidy up."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        fragile = data.lower() in ("none", "null") or not data.isprintable()
+        tidy = data.isprintable() and unicodedata.is_normalized("NFC", data)
+        fragile = data.lower() in ("none", "null") or not tidy
         return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if fragile else None)
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        self.allow_unicode = False  # escapes come through the reader's tidying untouched
+        super().write_double_quoted(text, split)
+        self.allow_unicode = True
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)

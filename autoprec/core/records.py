@@ -2,8 +2,9 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -11,6 +12,13 @@ from autoprec.core.errors import AutoprecError, suggestion
 
 KeyPath = tuple[str | int, ...]
 R = TypeVar("R", bound="Record")
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_DURATION = re.compile(
+    rf"(?:{_NUMBER}\s*h(?:ours?|rs?)?\s*)?"
+    rf"(?:{_NUMBER}\s*m(?:inutes?|ins?)?\s*)?"
+    rf"(?:{_NUMBER}\s*s(?:econds?|ecs?)?)?"
+)
 
 
 class Record(BaseModel):
@@ -55,9 +63,12 @@ def validate(kind: type[R], data: Any) -> R:
         keys = problem["loc"]
         name = ".".join(key for key in keys if isinstance(key, str))
         if problem["type"] == "extra_forbidden":
-            message = f"unknown key '{name}'{suggestion(str(keys[-1]), _key_names(kind))}"
+            known = _key_names(kind, keys[:-1])
+            message = f"unknown key '{name}'{suggestion(str(keys[-1]), known)}"
         elif problem["type"] == "missing":
             message = f"'{name}' is missing"
+        elif problem["input"] is None and name:
+            message = f"'{name}' has no value"
         elif problem["type"] == "value_error":
             message = f"{name}: {problem['ctx']['error']}".removeprefix(": ")
         else:
@@ -67,18 +78,24 @@ def validate(kind: type[R], data: Any) -> R:
         raise InvalidValue(message, keys) from None
 
 
-def _key_names(kind: type[Record]) -> set[str]:
-    schema = kind.model_json_schema()
-    parts = [schema, *schema.get("$defs", {}).values()]
-    return {name for part in parts for name in part.get("properties", ())}
+def _key_names(kind: Any, keys: KeyPath) -> list[str]:
+    """The keys that the record at `keys` allows: one from elsewhere would be a false hint."""
+    if not (isinstance(kind, type) and hasattr(kind, "model_fields")):  # optional, or a list
+        return [name for inner in get_args(kind) for name in _key_names(inner, keys)]
+    names = [key for key in keys if isinstance(key, str)]
+    if not names:
+        return list(kind.model_fields)
+    field = kind.model_fields.get(names[0])
+    return _key_names(field.annotation, tuple(names[1:])) if field else []
 
 
-def _folded(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+def folded(value: Any) -> Any:
+    """A keyword, whatever its letter case and width."""
+    return unicodedata.normalize("NFKC", value).strip().lower() if isinstance(value, str) else value
 
 
 def _share(value: Any) -> Any:
-    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", value)):
+    if isinstance(value, str) and (match := re.fullmatch(rf"{_NUMBER}\s*%", folded(value))):
         return float(f"{match[1]}e-2")
     return value
 
@@ -86,14 +103,14 @@ def _share(value: Any) -> Any:
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    part = r"(\d*\.?\d+)\s*(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|s(?:econds?|ecs?)?|$)\s*"
-    text = value.strip().lower()
-    if not text or re.sub(part, "", text):
+    text = folded(value)
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    # Beside a unit, every number needs its own: 1h30 could mean minutes or seconds.
+    if not text or not (match := _DURATION.fullmatch(text)):
         raise ValueError(f"'{value}' is not a length of time; write 90s, 10m or 1h30m")
-    return sum(
-        float(amount) * (3600 if hours else 60 if minutes else 1)
-        for amount, hours, minutes in re.findall(part, text)
-    )
+    hours, minutes, seconds = map(float, match.groups("0"))
+    return 3600 * hours + 60 * minutes + seconds
 
 
 def listed(value: Any) -> Any:
@@ -103,7 +120,7 @@ def listed(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
-AnyCase = BeforeValidator(_folded)
+AnyCase = BeforeValidator(folded)
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_share)]
 Seconds = Annotated[Positive, BeforeValidator(_seconds)]

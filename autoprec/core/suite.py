@@ -2,15 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pydantic import field_validator
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.files import located
 from autoprec.core.options import Options
-from autoprec.core.records import Record
+from autoprec.core.records import KeyPath, Record
 from autoprec.core.yaml_file import YamlFile
 
 REPORTS = Path("reports")
@@ -38,8 +37,8 @@ class _Entry(Options):
     @field_validator("name")
     @classmethod
     def _names_a_folder(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r'[^./\\:*?"<>|][^/\\:*?"<>|]*', name):
-            raise ValueError(f"'{name}' cannot be part of a folder's name")
+        if name is not None and not re.fullmatch(r'(?!\.)[^/\\:*?"<>|\x00-\x1f]+', name):
+            raise ValueError(f"{name!r} cannot be part of a folder's name")
         return name
 
 
@@ -64,24 +63,24 @@ def load_suite(path: Path, overrides: dict[str, Any]) -> list[Job | BrokenJob]:
     suite = file.validate(_Suite)
     if not suite.jobs:
         raise file.error(("jobs",), "there are no jobs")
-    defaults = _given(suite.defaults or Options(), path.parent)
+    defaults = _given(suite.defaults or Options(), file, ("defaults",))
     overrides = dict(overrides)
     reports = Path(overrides.pop("out", None) or defaults.get("out") or REPORTS)
     defaults.pop("out", None)
     jobs: list[Job | BrokenJob] = []
     for index, written in enumerate(suite.jobs):
         try:
-            entry = file.validate(_Entry, ("jobs", index))
-            options = Options(**(defaults | _given(entry, path.parent) | overrides))
-            model = located(entry.model, path.parent)
-            names = (
-                [entry.name] if entry.name else [model.stem, f"{model.parent.name}-{model.stem}"]
-            )
-            free = (Job(name, model, options, reports) for name in names)
+            keys = ("jobs", index)
+            entry = file.validate(_Entry, keys)
+            options = Options(**(defaults | _given(entry, file, keys) | overrides))
+            model = file.locate(entry.model, (*keys, "model"))
+            free = (Job(name, model, options, reports) for name in _names(entry, model))
             job = next((job for job in free if not any(_clash(job, other) for other in jobs)), None)
             if job is None:
                 message = "an earlier job has the same name and target; give this one a `name`"
-                raise file.error(("jobs", index), message)
+                if options.out:
+                    message = "an earlier job has the same `out`"
+                raise file.error(keys, message)
             jobs.append(job)
         except AutoprecError as error:
             name = (
@@ -91,17 +90,25 @@ def load_suite(path: Path, overrides: dict[str, Any]) -> list[Job | BrokenJob]:
     return jobs
 
 
-def _given(options: Options, folder: Path) -> dict[str, Any]:
+def _names(entry: _Entry, model: Path) -> list[str]:
+    """In order of preference. The folder is as spelt: a checkout's own name must not matter."""
+    if entry.name:
+        return [entry.name]
+    folder = PureWindowsPath(entry.model).parent.name  # takes either separator
+    return [model.stem] + ([] if folder in ("", "..", "~") else [f"{folder}-{model.stem}"])
+
+
+def _given(options: Options, file: YamlFile, keys: KeyPath) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in options.model_fields_set}
     for name in ("out", "checkpoint"):
         if given.get(name):
-            given[name] = str(located(given[name], folder))
+            given[name] = str(file.locate(given[name], (*keys, name)))
     return {name: value for name, value in given.items() if name in Options.model_fields}
 
 
 def _clash(job: Job, other: Job | BrokenJob) -> bool:
     def place(job: Job) -> object:
         options = job.options
-        return options.out or (job.name, (options.target or "").lower(), options.device)
+        return options.out or (job.name.lower(), (options.target or options.device or "").lower())
 
     return isinstance(other, Job) and place(job) == place(other)
