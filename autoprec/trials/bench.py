@@ -1,16 +1,16 @@
 """What lives in a worker between tasks: the workload, its data and the device. Never a model."""
 
 import hashlib
-import pickle
+import secrets
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from autoprec.core.devices import Hardware
 from autoprec.core.modes import Mode
@@ -25,10 +25,11 @@ from autoprec.training.layout import Layout, allow_tf32
 from autoprec.training.precision import NoTF32Warning, apply
 from autoprec.trials.task import Setup
 from autoprec.trials.trainee import Trainee
-from autoprec.workload.batches import copy_to, tensors_in
+from autoprec.workload.batches import copy_to
 from autoprec.workload.job import Job
-from autoprec.workload.model_file import import_workload
-from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory, is_user_file
+from autoprec.workload.model_file import import_workload, unpickle_workload
+from autoprec.workload.randomness import seed_everything
+from autoprec.workload.user_code import UserCodeError, is_out_of_memory, is_user_file
 
 # Below this a forward pass is faster on one thread, and far faster when other cores are busy.
 _FLOPS_WORTH_THREADS = 5e8
@@ -66,11 +67,11 @@ class Bench:
             self.lifetime.enter_context(redirect_cuda(self.setup.emulated, is_user_file))
         # Pairing and tracing need to see each op.
         self.lifetime.enter_context(torch.compiler.set_stance("force_eager"))
+        seed_everything(self.method.seed, device)  # for data that is made on import
         if self.setup.model_path:
             workload = import_workload(Path(self.setup.model_path))
         else:
-            with calling("loading the workload in a worker"):
-                workload = pickle.loads(self.setup.pickled_workload or b"")
+            workload = unpickle_workload(self.setup.pickled_workload or b"")
         torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
         return Job(workload, self.method, device)
 
@@ -107,8 +108,9 @@ class Bench:
 
     def trainee(self, recipe: Recipe, seed: int, *, split: int = 1) -> Trainee:
         """A fresh model under the recipe. `split` trains on each batch in that many pieces."""
+        batches = self.load_batches(seed)
         model, optimizer, schedule = self.job.build(seed)
-        fingerprint = self._fingerprint(model, seed)
+        fingerprint = _fingerprint(model, batches)
         warmup = min(recipe.warmup_steps, self.method.steps // 3)  # so that trials reach the peak
         precision = apply(
             recipe.replace(warmup_steps=warmup),
@@ -117,15 +119,28 @@ class Bench:
             scheduler=schedule,
             accumulate=self.method.accumulate,
         )
-        self.report(0)
-        return Trainee(self.job, precision, seed, split, fingerprint, self.report)
+        slips = self.job.data.slips
 
-    def _fingerprint(self, model: nn.Module, seed: int) -> str:
-        data = self.job.data
-        batches = [*islice(data.training(seed), 2), data.validation(seed)[0]]
-        tensors: list[Tensor] = [*model.parameters(), *tensors_in([b.content for b in batches])]
-        digest = hashlib.sha256()
-        for tensor in tensors:
-            if tensor.layout == torch.strided and not isinstance(tensor, nn.UninitializedParameter):
-                digest.update(repr(sample_of(tensor, 64).tolist()).encode())
-        return digest.hexdigest()[:16]
+        def report(passes: int) -> None:
+            # A run that met other batches than its seed first gave is paired with no other run.
+            if self.job.data.slips != slips and (running := reference()):
+                running.fingerprint = secrets.token_hex(8)
+            self.report(passes)
+
+        trainee = Trainee(self.job, precision, seed, split, fingerprint, report)
+        reference = weakref.ref(trainee)  # a cycle would keep the model on the device
+        self.report(0)
+        return trainee
+
+    def load_batches(self, seed: int) -> str:
+        """Read a trial's batches, unless that has been done, and return their fingerprint."""
+        count = self.method.steps * self.method.accumulate
+        return self.job.data.fingerprint(seed, count, lambda: self.report(0))
+
+
+def _fingerprint(model: nn.Module, batches: str) -> str:
+    digest = hashlib.sha256(batches.encode())
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.layout == torch.strided:
+            digest.update(repr(sample_of(tensor, 64).tolist()).encode())
+    return digest.hexdigest()[:16]

@@ -3,8 +3,6 @@
 import hashlib
 import platform
 import sys
-import time
-from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,11 +19,11 @@ from autoprec.hardware.probe import gpu_count, probe_device
 from autoprec.training.updater import missing_knobs
 from autoprec.trials.bench import Bench
 from autoprec.trials.task import Task
+from autoprec.trials.trainee import Trainee
 from autoprec.workload.batches import batch_size, can_split
-from autoprec.workload.user_code import is_user_file
+from autoprec.workload.user_code import UserCodeError, is_out_of_memory, is_user_file
 
 _FRAMEWORKS = ("accelerate", "lightning", "peft", "pytorch_lightning", "timm", "transformers")
-_BATCHES_TIMED = 8
 
 
 class Probe(Task[Hardware]):
@@ -75,14 +73,11 @@ class Inspect(Task[Profile]):
         if all(support == "unavailable" for support in bench.hardware.precisions.values()):
             raise AutoprecError(" ".join(bench.hardware.warnings))
         method, job = bench.method, bench.job
-        batches = job.data.training(method.seed)
-        first = next(batches).content
-        started = time.perf_counter()
-        for _ in islice(batches, _BATCHES_TIMED):
-            bench.report(0)
-        loading = (time.perf_counter() - started) / _BATCHES_TIMED * method.accumulate
+        bench.load_batches(method.seed)
+        first = next(job.data.training(method.seed)).content
         with bench.numerics(method.own_settings):
             trainee = bench.trainee(method.own_settings, method.seed)
+            _try_validation(trainee)
         model = trainee.model
         return Profile(
             hardware=bench.hardware,
@@ -95,9 +90,20 @@ class Inspect(Task[Profile]):
             missing_knobs=tuple(missing_knobs(trainee.precision.updater.optimizer)),
             batch_size=batch_size(first),
             splittable=can_split(first, 2),
-            loading_ms=1000 * loading,
+            loading_ms=1000 * job.data.seconds_per_batch * method.accumulate,
             notes=(*job.notes.values(), *(approximations(model) if bench.setup.emulated else ())),
         )
+
+
+def _try_validation(trainee: Trainee) -> None:
+    """One batch, so that the notes can say where the validation loss comes from."""
+    first = trainee.job.data.validation(trainee.seed)[:1]
+    try:
+        with trainee.in_strict_fp32() as layout:
+            trainee.validation_losses(trainee.moments(first, None), layout)
+    except UserCodeError as error:
+        if not is_out_of_memory(error.__cause__):  # trials can split the batch
+            raise
 
 
 def _versions() -> Versions:

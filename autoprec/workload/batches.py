@@ -1,44 +1,81 @@
-"""Batches of any shape: nested containers, dataclasses and framework types."""
+"""Batches of any shape: nested containers, dataclasses, framework types and the user's classes."""
 
 import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import Dataset
 
 TRAINING_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of `value` with each tensor changed. Containers keep their types."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-        data = change(value.data)
-        indices = [None if index is None else index.to(data.device) for index in value[2:]]
-        return PackedSequence(data, value.batch_sizes, *indices)
-    if isinstance(value, list | tuple):
-        items = [map_tensors(change, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        changed = {key: map_tensors(change, item) for key, item in value.items()}
-        if not isinstance(value, dict | UserDict):
+    return _Walk(change).over(value)
+
+
+@dataclasses.dataclass
+class _Walk:
+    change: Callable[[Tensor], Any]
+    enters: Callable[[Any], bool] = lambda value: True
+    """Whether to look inside an object that is neither a container nor a dataclass."""
+    otherwise: Callable[[Any], Any] = lambda value: value
+    """For what shows no tensors."""
+    _open: set[int] = dataclasses.field(default_factory=set)
+    _changes: int = 0
+
+    def over(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self._changes += 1
+            return self.change(value)
+        if isinstance(value, _SCALARS) or id(value) in self._open:
+            return value
+        self._open.add(id(value))  # an object may point back at its owner
+        try:
+            return self._rebuilt(value)
+        finally:
+            self._open.remove(id(value))
+
+    def _rebuilt(self, value: Any) -> Any:
+        if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+            data = self.over(value.data)
+            indices = [None if index is None else index.to(data.device) for index in value[2:]]
+            return PackedSequence(data, value.batch_sizes, *indices)
+        if isinstance(value, list | tuple):
+            items = [self.over(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, Mapping):
+            return self._mapping(value)
+        names = attribute_names(value) or (_all_attributes(value) if self.enters(value) else [])
+        changes = self._changes
+        attributes = {name: self.over(getattr(value, name)) for name in names}
+        if changes == self._changes:
+            return self.otherwise(value)
+        holder = copy.copy(value)
+        for name, item in attributes.items():
+            object.__setattr__(holder, name, item)
+        return holder
+
+    def _mapping(self, value: Mapping[Any, Any]) -> Any:
+        changed = {key: self.over(item) for key, item in value.items()}
+        if not isinstance(value, MutableMapping):
             return changed
-        mapping: MutableMapping[Any, Any] = copy.copy(value)
+        mapping = copy.copy(value)
+        if not isinstance(value, dict | UserDict):  # the copy must not write to the same store
+            for name, item in getattr(mapping, "__dict__", {}).items():
+                if isinstance(item, dict):
+                    vars(mapping)[name] = copy.copy(item)
         for key, item in changed.items():
             mapping[key] = item
         return mapping
-    if names := attribute_names(value):
-        holder = copy.copy(value)
-        for name in names:
-            object.__setattr__(holder, name, map_tensors(change, getattr(value, name)))
-        return holder
-    return value
 
 
 def attribute_names(value: Any) -> list[str]:
@@ -46,6 +83,25 @@ def attribute_names(value: Any) -> list[str]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     return list(vars(value)) if isinstance(value, SimpleNamespace) else []
+
+
+def is_machinery(value: Any) -> bool:
+    """What a batch may point at, but is no part of it: a model, a tokenizer, its data set."""
+    return isinstance(value, ModuleType | Dataset) or (callable(value) and not _moves_itself(value))
+
+
+def _moves_itself(value: Any) -> bool:
+    """torch's convention for a batch of one's own class is a `to` or a `pin_memory` method."""
+    has_method = hasattr(type(value), "to") or hasattr(type(value), "pin_memory")
+    return has_method and not isinstance(value, torch.nn.Module)
+
+
+def _all_attributes(value: Any) -> list[str]:
+    if is_machinery(value):
+        return []
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    filled = [name for name in slots if not name.startswith("__") and hasattr(value, name)]
+    return [*getattr(value, "__dict__", ()), *filled]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -60,30 +116,56 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """Cast floating-point tensors. Integers and deliberate float64 are left alone."""
-    return map_tensors(lambda t: t.to(dtype) if t.dtype in TRAINING_FLOATS else t, value)
+    """Cast floating-point tensors. Integers and deliberate float64 are left alone.
+
+    So is an object that does not look like a batch: a module's arguments pass through here too,
+    and a key-value cache must stay the object that its owner holds.
+    """
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.dtype in TRAINING_FLOATS else value
+    return _Walk(lambda tensor: cast_floats(tensor, dtype), _moves_itself).over(value)
 
 
 def copy_to(batch: Any, device: torch.device) -> Any:
     """A private copy on the device, so that code which edits a batch cannot spoil the next run."""
-    if not tensors_in(batch) and callable(getattr(batch, "to", None)):
-        return copy.deepcopy(batch).to(device)
-    return map_tensors(lambda tensor: tensor.detach().to(device, copy=True), batch)
+
+    def tensor(value: Tensor) -> Tensor:
+        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
+
+    def opaque(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        if is_machinery(value) or not hasattr(type(value), "to"):
+            return value
+        own = copy.deepcopy(value)
+        moved = own.to(device)
+        return own if moved is None else moved
+
+    return _Walk(tensor, otherwise=opaque).over(batch)
+
+
+def _arrays_in(batch: Any) -> list[Any]:
+    """Its tensors and NumPy arrays that have a leading dimension."""
+    found: list[Any] = []
+
+    def collect(value: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray) and value.ndim:
+            found.append(value)
+        return value
+
+    _Walk(collect, otherwise=collect).over(batch)
+    return found
 
 
 def batch_size(batch: Any) -> int:
     """The leading dimension of the first tensor that has one."""
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
-
-
-def size_in_bytes(batch: Any) -> int:
-    dense = (tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided)
-    return sum(tensor.nbytes for tensor in dense)
+    return next((len(array) for array in _arrays_in(batch)), 1)
 
 
 def can_split(batch: Any, parts: int) -> bool:
-    sizes = {len(tensor) for tensor in tensors_in(batch) if tensor.ndim}
-    return len(sizes) == 1 and sizes.pop() >= parts
+    arrays = _arrays_in(batch)
+    sizes = {len(array) for array in arrays}
+    return len(sizes) == 1 and sizes.pop() >= parts and all(map(torch.is_tensor, arrays))
 
 
 def split(batch: Any, parts: int) -> list[Any]:
@@ -92,5 +174,5 @@ def split(batch: Any, parts: int) -> list[Any]:
     def piece(index: int) -> Any:
         return map_tensors(lambda t: t.tensor_split(parts)[index] if t.ndim else t, batch)
 
-    parts = min(parts, batch_size(batch))
+    parts = 1 if parts == 1 else min(parts, batch_size(batch))
     return [batch] if parts <= 1 else [piece(index) for index in range(parts)]

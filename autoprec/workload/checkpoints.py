@@ -1,7 +1,7 @@
 """Starting from a checkpoint, without running any code in it."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
+from autoprec.workload.models import HALF
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_states", "optim", "opt")
 _SCHEDULER_KEYS = ("scheduler", "scheduler_state_dict", "lr_scheduler", "lr_schedulers")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
@@ -41,16 +42,15 @@ class Checkpoint:
     path: Path
     weights: dict[str, Any]
     optimizer: dict[str, Any] | None = None
-    scheduler: dict[str, Any] | None = None
+    schedulers: tuple[dict[str, Any], ...] = ()
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         content = read_tensors(path)
-        weights = _part(content, _MODEL_KEYS)
-        if weights is not None:
-            return cls(
-                path, weights, _part(content, _OPTIMIZER_KEYS), _part(content, _SCHEDULER_KEYS)
-            )
+        if weights := _parts(content, _MODEL_KEYS):
+            optimizers = _parts(content, _OPTIMIZER_KEYS)
+            optimizer = optimizers[0] if len(optimizers) == 1 else None
+            return cls(path, weights[0], optimizer, _parts(content, _SCHEDULER_KEYS))
         if not any(isinstance(value, Tensor) for value in content.values()):
             raise AutoprecError(
                 f"{shown(path)} has no weights under any of {', '.join(_MODEL_KEYS)}; "
@@ -79,24 +79,50 @@ class Checkpoint:
         except RuntimeError as error:
             raise self._mismatch("model", str(error).splitlines()[-1].strip()) from None
 
-    def load_training_state(self, optimizer: Any, scheduler: Any) -> None:
-        parts = [("optimizer", optimizer, self.optimizer), ("scheduler", scheduler, self.scheduler)]
-        for name, target, state in parts:
-            if target is not None and state is not None:
-                try:
-                    target.load_state_dict(state)
-                except (KeyError, ValueError, TypeError) as error:
-                    raise self._mismatch(name, str(error)) from None
+    def load_training_state(self, optimizer: Any, schedulers: Sequence[Any]) -> str:
+        """Carry on where the checkpoint stopped, as far as it says. Returns a note on how far."""
+        resumes = len(self.schedulers) == len(schedulers) and self.optimizer is not None
+        if self.optimizer is not None:
+            fresh = [dict(group) for group in optimizer.param_groups]
+            self._load("optimizer", optimizer, self.optimizer)
+            for group, own in zip(optimizer.param_groups, fresh, strict=True):
+                if lacking := sorted(optimizer.defaults.keys() & own.keys() - group.keys()):
+                    detail = f"it has no '{lacking[0]}', so it is not {type(optimizer).__name__}'s"
+                    raise self._mismatch("optimizer", detail)
+                if schedulers and not resumes:
+                    # A warm-up that multiplies the rate would start from the peak.
+                    group.update({key: own[key] for key in own if key != "params"})
+        if resumes:
+            for scheduler, state in zip(schedulers, self.schedulers, strict=True):
+                self._load("scheduler", scheduler, state)
+
+        if self.optimizer is None:
+            note = "its weights, with a fresh optimizer" + " and schedule" * bool(schedulers)
+        elif not schedulers:
+            note = "its weights and its optimizer's state, learning rate included"
+        elif resumes:
+            note = "its weights, its optimizer's state and its place in the schedule"
+        else:
+            note = "its weights and its optimizer's state; the schedule starts over"
+        note = f"Trials start from {self.path.name}: {note}."
+        if any(getattr(value, "dtype", None) in HALF for value in self.weights.values()):
+            note += " It holds half-precision weights, which the fp32 reference casts to true fp32."
+        return note
+
+    def _load(self, what: str, target: Any, state: dict[str, Any]) -> None:
+        try:
+            target.load_state_dict(state)
+        except (KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
+            raise self._mismatch(what, str(error)) from None
 
     def _mismatch(self, what: str, detail: str) -> AutoprecError:
         return AutoprecError(f"{shown(self.path)} does not fit the {what}: {detail}")
 
 
-def _part(content: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any] | None:
+def _parts(content: dict[str, Any], keys: tuple[str, ...]) -> tuple[dict[str, Any], ...]:
     for key in keys:
-        value = content.get(key)
-        if isinstance(value, list) and len(value) == 1:  # Lightning keeps lists
-            value = value[0]
-        if isinstance(value, Mapping):
-            return dict(value)
-    return None
+        value: Any = content.get(key)
+        values = value if isinstance(value, list) else [value]  # Lightning keeps lists
+        if values and all(isinstance(one, Mapping) for one in values):
+            return tuple(dict(one) for one in values)
+    return ()

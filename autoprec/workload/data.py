@@ -1,147 +1,150 @@
 """The same batches, in the same order, for every run on a seed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any, NamedTuple
 
 from autoprec.core.errors import AutoprecError
-from autoprec.workload import lightning
-from autoprec.workload.batches import size_in_bytes
+from autoprec.workload.contents import contents_of
 from autoprec.workload.definition import Workload
-from autoprec.workload.randomness import seed_everything
-from autoprec.workload.user_code import calling, definition_of
+from autoprec.workload.sources import Batch, Source
+
+__all__ = ["CACHE_BYTES", "Batch", "Data"]
 
 CACHE_BYTES = 256 * 2**20
 _HELD_OUT_ONE_IN = 5
-_END = object()
-
-
-class Batch(NamedTuple):
-    position: int
-    """Where it comes in its epoch, from 0."""
-    content: Any
 
 
 @dataclass
-class _Loaded:
-    """What has been read for one seed."""
+class _Series:
+    """The training or the validation batches of one seed."""
 
-    validation: list[Batch] | None = None
-    training: list[Batch] = field(default_factory=list)
+    seed: int
+    checksums: list[int] = field(default_factory=list)
+    """Of each batch as it was first read. They outlive the cache."""
+    cached: list[Batch] = field(default_factory=list)
+    size: int = 0
 
 
 class Data:
-    def __init__(self, workload: Workload, *, seed: int, val_batches: int) -> None:
-        self._workload, self._val_batches = workload, val_batches
-        self._loaded: dict[int, _Loaded] = {}
-        self._room = CACHE_BYTES
-        self._lists: tuple[Any, Any] | None = None
-        training, validation = self._sources(seed)
-        if isinstance(training, Sequence) and isinstance(validation, Sequence | None):
-            self._lists = training, validation  # no seed can change them
-        try:
-            self.batches_per_epoch = len(training) if isinstance(training, Sized) else None
-        except TypeError:  # a DataLoader over a stream
-            self.batches_per_epoch = None
-        self.held_out = 0
-        """How many training batches stand in for validation data."""
-        self._skipped = 0
-        if validation is None:
-            enough = _HELD_OUT_ONE_IN * val_batches
-            available = self.batches_per_epoch
-            if available is None:
-                available = sum(1 for _ in islice(self._read(training, "train_data", seed), enough))
-            self.held_out = max(1, min(available, enough) // _HELD_OUT_ONE_IN)
-            self._skipped = self.held_out if available > 1 else 0
+    def __init__(
+        self, workload: Workload, *, seed: int, val_batches: int, cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        self.notes: dict[str, str] = {}
+        self.slips = 0
+        """How often a batch has come out differently from the first time on its seed."""
+        self._val_batches, self._cache_bytes = val_batches, cache_bytes
+        self._series: dict[tuple[int, bool], _Series] = {}
+        self._training = Source(workload, "train_data", seed=seed, notes=self.notes)
+        self._validation: Source | None = None
+        if workload.val_data or self._training.comes_from_lightning:
+            source = Source(workload, "val_data", seed=seed, notes=self.notes)
+            self._validation = source if source.exists else None
+        self.batches_per_epoch = self._training.length
+        self.data_module = self._training.data_module
+        self._held_out = 0
+        if self._validation is None:
+            self._hold_out(seed)
 
     @property
-    def validates_on_training_data(self) -> bool:
-        return self.held_out > self._skipped
+    def seconds_per_batch(self) -> float:
+        """What loading the training batches has taken so far."""
+        return self._training.seconds_per_batch
 
     def validation(self, seed: int) -> list[Batch]:
-        loaded = self._loaded.setdefault(seed, _Loaded())
-        if loaded.validation is not None:
-            return loaded.validation
-        training, validation = self._sources(seed)
-        if self.held_out:
-            batches = list(islice(self._read(training, "train_data", seed), self.held_out))
-        else:
-            batches = list(islice(self._read(validation, "val_data", seed), self._val_batches))
-        if self._claim_room(batches):
-            loaded.validation = batches
-        return batches
+        source = self._validation or self._training
+        series = self._series.setdefault((seed, True), _Series(seed))
+        if series.cached and len(series.cached) == len(series.checksums):
+            return list(series.cached)
+        batches = islice(next(source.epochs(seed)), self._val_batches)
+        try:
+            return [self._taken(series, batch.position, batch, source) for batch in batches]
+        except BaseException:
+            del self._series[seed, True]  # a part must not pass for the whole
+            raise
 
     def training(self, seed: int) -> Iterator[Batch]:
         """Endless: the data is cycled."""
-        cached = self._loaded.setdefault(seed, _Loaded()).training
-        known = len(cached)
-        yield from cached[:known]
-        for index, batch in enumerate(islice(self._epochs(seed), known, None), known):
-            if index == len(cached) and self._claim_room([batch]):
-                cached.append(batch)
-            yield batch
+        series = self._series.setdefault((seed, False), _Series(seed))
+        index = 0
+        while index < len(series.cached):
+            yield series.cached[index]
+            index += 1
+        for position, batch in zip(count(index), islice(self._cycled(seed), index, None)):
+            yield self._taken(series, position, batch, self._training)
 
     def one_epoch(self, seed: int, *, validation: bool) -> Iterator[Batch]:
         """All of the training or validation data, once."""
-        source = self._sources(seed)[validation]
-        name = "val_data" if validation else "train_data"
-        return iter(()) if source is None else self._read(source, name, seed)
+        source = self._validation if validation else self._training
+        return iter(()) if source is None else next(source.epochs(seed))
 
-    def _claim_room(self, batches: list[Batch]) -> bool:
-        size = sum(size_in_bytes(batch.content) for batch in batches)
-        if self._lists or not 0 < size <= self._room:
+    def fingerprint(self, seed: int, batches: int, alive: Callable[[], None] = lambda: None) -> str:
+        """Of the validation batches and of that many training batches, which this loads once."""
+        training = self._series.setdefault((seed, False), _Series(seed))
+        if len(training.checksums) < batches:
+            for _ in islice(self.training(seed), batches):
+                alive()
+        if (seed, True) not in self._series:
+            self.validation(seed)
+        checksums = training.checksums[:batches], self._series[seed, True].checksums
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()
+
+    def _hold_out(self, seed: int) -> None:
+        enough = _HELD_OUT_ONE_IN * self._val_batches
+        available = self.batches_per_epoch
+        if available is None:
+            available = sum(1 for _ in islice(self.one_epoch(seed, validation=False), enough))
+        self._val_batches = max(1, min(available, enough) // _HELD_OUT_ONE_IN)
+        if available <= 1:
+            self.notes["data"] = "No val_data() and one batch: validation uses the training batch."
+            return
+        self._held_out = self._val_batches
+        self.notes["data"] = (
+            f"No val_data(): the first {self._held_out} of each epoch's training batches are held "
+            "out for validation."
+        )
+        if not self._training.is_list:
+            self.notes["data"] += " If the data is shuffled, later epochs train on those samples."
+
+    def _cycled(self, seed: int) -> Iterator[Batch]:
+        for epoch in self._training.epochs(seed):
+            batch = None
+            for batch in islice(epoch, self._held_out, None):
+                yield batch
+            if batch is None:
+                raise AutoprecError(
+                    f"{self._training.named} gave no batches beyond the {self._held_out} held out "
+                    "for validation; define val_data()"
+                )
+
+    def _taken(self, series: _Series, index: int, batch: Batch, source: Source) -> Batch:
+        """Check a batch that has just been read against its first reading, and try to cache it."""
+        if index < len(series.cached):
+            return series.cached[index]
+        if source.is_list and index < len(series.checksums):
+            return batch
+        checksum, size = contents_of(batch.content)
+        if index == len(series.checksums):
+            series.checksums.append(checksum)
+        if series.checksums[index] != checksum:
+            self.slips += 1
+        elif not source.is_list and index == len(series.cached) and self._has_room(series, size):
+            series.cached.append(batch)
+            series.size += size or 0
+        return batch
+
+    def _has_room(self, series: _Series, size: int | None) -> bool:
+        """The seed in use may take the room of the others, the oldest first."""
+        if size is None:
             return False
-        self._room -= size
+        everything = list(self._series.values())
+        if size + sum(s.size for s in everything if s.seed == series.seed) > self._cache_bytes:
+            return False
+        for other in everything:
+            if (
+                other.seed != series.seed
+                and size + sum(s.size for s in everything) > self._cache_bytes
+            ):
+                other.cached, other.size = [], 0
         return True
-
-    def _epochs(self, seed: int) -> Iterator[Batch]:
-        source = self._sources(seed)[0]
-        for epoch in count():
-            if epoch and isinstance(source, Iterator):
-                source = self._sources(seed + 1000 * epoch)[0]
-            yield from islice(self._read(source, "train_data", seed, epoch), self._skipped, None)
-
-    def _sources(self, seed: int) -> tuple[Any, Any]:
-        if self._lists:
-            return self._lists
-        workload, validation = self._workload, None
-        seed_everything(seed)
-        with calling("train_data()", workload.train_data):
-            training = workload.train_data()
-            if lightning.is_data_module(training):
-                training, validation = lightning.loaders(training)
-        self._require_batches(training, "train_data")
-        if workload.val_data:
-            with calling("val_data()", workload.val_data):
-                validation = workload.val_data()
-                if lightning.is_data_module(validation):
-                    validation = lightning.loaders(validation)[1]
-            self._require_batches(validation, "val_data")
-        return training, validation
-
-    def _require_batches(self, source: Any, name: str) -> None:
-        if not isinstance(source, Iterable) or isinstance(source, Mapping | str):
-            raise AutoprecError(
-                f"{self._named(name)} returned {type(source).__name__}; it must return batches: "
-                "a list, a DataLoader or a generator"
-            )
-
-    def _read(self, source: Any, name: str, seed: int, epoch: int = 0) -> Iterator[Batch]:
-        """Each batch is drawn from a seed of its own, whatever the model drew in between."""
-        iterator = None
-        for position in count():
-            if not isinstance(source, Sequence):
-                seed_everything(hash((seed, epoch, position, name == "val_data")) % 2**32)
-            with calling(f"{name}()"):
-                iterator = iter(source) if iterator is None else iterator
-                content = next(iterator, _END)
-            if content is _END and position == 0:
-                again = " the second time; it must start afresh at each call" if epoch else ""
-                raise AutoprecError(f"{self._named(name)} gave no batches{again}")
-            if content is _END:
-                return
-            yield Batch(position, content)
-
-    def _named(self, name: str) -> str:
-        return f"{definition_of(getattr(self._workload, name))}{name}()"

@@ -24,7 +24,8 @@ class Workload:
     def __post_init__(self) -> None:
         for name in FUNCTIONS:
             value = getattr(self, name)
-            is_a_model = name == "build_model" and hasattr(value, "state_dict")
+            # A model is callable too, but only its class builds one.
+            is_a_model = hasattr(type(value), "state_dict") and name == "build_model"
             if is_a_model or not (callable(value) or (value is None and name not in REQUIRED)):
                 raise AutoprecError(f"{name} must be a function, not a {type(value).__name__}")
 

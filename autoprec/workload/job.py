@@ -10,80 +10,83 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autoprec.core.errors import AutoprecError
+from autoprec.core.growth import LONGEST_SOAK
 from autoprec.core.options import Method
-from autoprec.workload import lightning
+from autoprec.workload import lightning, models
 from autoprec.workload.batches import copy_to
 from autoprec.workload.checkpoints import Checkpoint
 from autoprec.workload.data import Data
 from autoprec.workload.definition import Workload
-from autoprec.workload.models import unwrap
+from autoprec.workload.lightning_steps import Steps
+from autoprec.workload.optimizers import build_optimizer
 from autoprec.workload.randomness import seed_everything
-from autoprec.workload.schedule import Schedule
-from autoprec.workload.user_code import calling, definition_of
+from autoprec.workload.schedule import Outline, Schedule, describe
+from autoprec.workload.stand_in_trainer import StandInTrainer
+from autoprec.workload.user_code import UserCodeError, calling, definition_of, quietly
 
-# What a LightningModule is told the whole training run lasts, in trial lengths.
-_ASSUMED_LENGTH = 10
+_NEEDS_COMPUTE_LOSS = (
+    "compute_loss(model, batch) is not defined; it is needed unless the model is a "
+    "LightningModule or model(**batch).loss works"
+)
 
 
 class Job:
     def __init__(self, workload: Workload, method: Method, device: torch.device) -> None:
         self.workload, self._method, self._device = workload, method, device
-        self.notes: dict[str, str] = {}
-        """What the user should know about the defaults and adjustments, by topic."""
         self.data = Data(workload, seed=method.seed, val_batches=method.val_batches)
-        if self.data.validates_on_training_data:
-            self.notes["data"] = "No val_data() and one batch: validation uses the training batch."
-        elif self.data.held_out:
-            self.notes["data"] = (
-                f"No val_data(): the first {self.data.held_out} of each epoch's training batches "
-                "are held out for validation."
-            )
+        self.notes = self.data.notes
+        """What the user should know about the defaults and adjustments, by topic."""
+        self._steps = Steps(self.notes)
         self._shares_weights: bool | None = None
-        self._warm_up: int | None = None
+        self._outline: Outline | None = None
 
     def build(self, seed: int) -> tuple[nn.Module, Optimizer, Schedule | None]:
         """A fresh model on the device, at its starting point, with its optimizer and schedule."""
-        seed_everything(seed, self._device)
         model = self._build_model(seed)
         path = self._method.checkpoint
         checkpoint = Checkpoint.read(Path(path)) if path else None
         if checkpoint:
+            models.widen_trained_weights(model)
             checkpoint.load_weights(model)
-        with calling("moving the model to its device"):
-            model.to(self._device).train()
-        optimizer, schedule = self._build_optimizer(model)
+        optimizer, schedulers = build_optimizer(self.workload, model, self.notes)
         if checkpoint:
-            checkpoint.load_training_state(optimizer, schedule and schedule.scheduler)
-        if schedule is None:
+            own = [timed.scheduler for timed in schedulers]
+            self.notes["checkpoint"] = checkpoint.load_training_state(optimizer, own)
+        if lightning.is_module(model):
+            lightning.start(model)
+        model.train()
+        if not schedulers:
             return model, optimizer, None
-        if self._warm_up is None:
-            self._warm_up = schedule.steps_to_peak()
-            del model, optimizer, schedule
+        schedule, within = Schedule(optimizer, schedulers), self._method.steps // 3
+        if self._outline is None:
+            self._outline = schedule.outline(LONGEST_SOAK * self._method.steps)
+            self.notes |= describe(self._outline, within)
+            del model, optimizer, schedulers, schedule, checkpoint
+            gc.collect()  # two models may not fit
             return self.build(seed)
-        if self._warm_up > (within := self._method.steps // 3):
-            schedule.hurry(peak=self._warm_up, within=within)
-            self.notes["warm-up"] = (
-                f"The scheduler's warm-up of {self._warm_up:,} steps is compressed to {within}, "
-                "so that trials reach the peak learning rate."
-            )
+        if self._outline.peak > within:
+            schedule.hurry(peak=self._outline.peak, within=within)
         return model, optimizer, schedule
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        function = self.workload.compute_loss
-        name = "compute_loss()"
-        if function is None and lightning.is_module(model):
-            function, name = lightning.compute_loss, "training_step()"
-        with calling(name if function else "model(**batch)", function):
-            loss = function(model, batch) if function else _default_loss(model, batch)
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        function, name = self.workload.compute_loss, "compute_loss()"
+        if function:
+            with calling(name, function):
+                loss = function(model, batch)
+        elif lightning.is_module(model):
+            function, name = model.training_step, "training_step()"
+            loss = self._steps.loss(model, batch)
+        else:
+            name = "model(**batch).loss"
+            loss = _default_loss(model, batch)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
             found = type(loss).__name__
             if isinstance(loss, Tensor):
                 found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
             problem = f"returned {found}; the loss must be a scalar floating-point tensor"
-        elif torch.is_grad_enabled() and not loss.requires_grad:
+        elif model.training and torch.is_grad_enabled() and not loss.requires_grad:
             problem = "returned a loss with no gradient; is it detached, or every weight frozen?"
         else:
             return loss.reshape(())
@@ -96,7 +99,7 @@ class Job:
         with calling("evaluate()", function):
             score = function(model, [copy_to(batch, self._device) for batch in batches])
         try:
-            return float(score)
+            return float(score + 0.0)  # float() alone would take text
         except (TypeError, ValueError, RuntimeError):
             raise AutoprecError(
                 f"{definition_of(function)}evaluate() returned {type(score).__name__}; "
@@ -106,33 +109,30 @@ class Job:
     def _build_model(self, seed: int) -> nn.Module:
         if self._shares_weights is None:
             # Weights that outlive their model belong to the user, as with `lambda: model`.
-            weights = [weakref.ref(p) for p in self._call_build_model().parameters()]
+            weights = [weakref.ref(p) for p in self._call_build_model(seed).parameters()]
             gc.collect()
-            self._shares_weights = any(weight() is not None for weight in weights)
-            seed_everything(seed, self._device)
-        model = self._call_build_model()
+            # A LightningModule may build its weights only in setup(); a copy is always safe then.
+            self._shares_weights = not weights or any(weight() is not None for weight in weights)
+        with quietly():
+            model = self._call_build_model(seed)
         if self._shares_weights:
             with calling("copying the model that build_model() reuses"):
                 model = copy.deepcopy(model)
         if lightning.is_module(model):
-            with calling("setting up the LightningModule"):
-                lightning.prepare(
-                    model,
-                    steps=_ASSUMED_LENGTH * self._method.steps,
-                    batches_per_epoch=self.data.batches_per_epoch,
-                )
+            lightning.prepare(model, self._trainer(), self.notes)
         if next(model.parameters(), None) is None:
             place = definition_of(self.workload.build_model)
             raise AutoprecError(f"{place}build_model() returned a model with no parameters")
-        if half := {str(p.dtype) for p in model.parameters() if p.dtype.itemsize == 2}:
-            self.notes["dtype"] = (
-                f"The model loads with {min(half).removeprefix('torch.')} weights; "
-                "the fp32 reference casts them to true fp32."
-            )
+        self.notes |= models.describe(model)
+        with calling("moving the model to its device"):
+            model.to(self._device).train()
+        if models.has_lazy_weights(model):
+            self._shape_lazy_weights(model, seed)
         return model
 
-    def _call_build_model(self) -> nn.Module:
+    def _call_build_model(self, seed: int) -> nn.Module:
         function = self.workload.build_model
+        seed_everything(seed, self._device)
         with calling("build_model()", function):
             built = function()
         if not isinstance(built, nn.Module):
@@ -140,53 +140,47 @@ class Job:
                 f"{definition_of(function)}build_model() returned {type(built).__name__}, "
                 "not a torch.nn.Module"
             )
-        model = unwrap(built)
-        if model is not built:
-            self.notes["compile"] = "torch.compile is off in trials: the speeds are eager mode's."
-        return model
-
-    def _build_optimizer(self, model: nn.Module) -> tuple[Optimizer, Schedule | None]:
-        workload, scheduler, period = self.workload, None, 1
-        source = f"{definition_of(workload.build_optimizer)}build_optimizer()"
-        if workload.build_optimizer:
-            with calling("build_optimizer()", workload.build_optimizer):
-                optimizer = workload.build_optimizer(model)
-        elif lightning.is_module(model):
-            source = "configure_optimizers()"
-            with calling(source):
-                optimizer, scheduler, interval, period = lightning.optimizer_and_schedule(model)
-            if interval == "epoch":
-                epoch = self.data.batches_per_epoch or _ASSUMED_LENGTH * self._method.steps
-                period *= max(1, epoch // self._method.accumulate)
-        else:
-            optimizer = torch.optim.AdamW(model.parameters())
-            self.notes["optimizer"] = "No build_optimizer(): using AdamW with torch's defaults."
-        if isinstance(optimizer, list | tuple):
-            raise AutoprecError(
-                f"{source} returned {len(optimizer)} objects; several optimizers are not "
-                "supported, and a scheduler comes from build_scheduler(optimizer)"
+        if models.is_compiled(built) or models.is_compiled(self.workload.compute_loss):
+            self.notes["compile"] = (
+                "torch.compile is off in trials: the speeds and the rounding are eager mode's."
             )
-        if not isinstance(optimizer, Optimizer):
-            raise AutoprecError(f"{source} returned {type(optimizer).__name__}, not an optimizer")
-        if set(model.parameters()).isdisjoint(
-            p for g in optimizer.param_groups for p in g["params"]
-        ):
-            raise AutoprecError(f"{source} must optimise the model that it is given")
-        if workload.build_scheduler:
-            with calling("build_scheduler()", workload.build_scheduler):
-                scheduler, period = workload.build_scheduler(optimizer), 1
-        if isinstance(scheduler, ReduceLROnPlateau):
-            self.notes["plateau"] = "The plateau scheduler is held still in trials."
-            scheduler = None
-        return optimizer, None if scheduler is None else Schedule(scheduler, optimizer, period)
+        try:
+            return models.unwrap(built)
+        except AutoprecError as error:
+            raise AutoprecError(f"{definition_of(function)}{error}") from None
+
+    def _trainer(self) -> StandInTrainer:
+        return StandInTrainer(
+            self.notes,
+            batches_per_epoch=self.data.batches_per_epoch,
+            accumulate=self._method.accumulate,
+            datamodule=self.data.data_module,
+        )
+
+    def _shape_lazy_weights(self, model: nn.Module, seed: int) -> None:
+        """Before a recipe casts them, so that every mode starts from the same values."""
+        batch = copy_to(next(self.data.training(seed)).content, self._device)
+        seed_everything(seed, self._device)
+        with torch.no_grad():
+            self.loss(model, batch)
+        if models.has_lazy_weights(model):
+            raise AutoprecError(
+                f"{definition_of(self.workload.build_model)}build_model() returned a model with "
+                "lazy weights that the first batch does not reach; give them their shapes there"
+            )
 
 
 def _default_loss(model: nn.Module, batch: Any) -> Any:
-    output = model(**batch) if isinstance(batch, Mapping) else None
+    if not isinstance(batch, Mapping):
+        raise AutoprecError(f"{_NEEDS_COMPUTE_LOSS}, and the batch is a {type(batch).__name__}")
+    try:
+        with calling("model(**batch)"):
+            output = model(**batch)
+    except UserCodeError as error:
+        if not isinstance(error.__cause__, TypeError):
+            raise
+        raise UserCodeError(f"{error}\n{_NEEDS_COMPUTE_LOSS}") from error.__cause__
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
-        raise AutoprecError(
-            "compute_loss(model, batch) is not defined; it is needed unless the model is a "
-            "LightningModule or model(**batch).loss works"
-        )
+        raise AutoprecError(f"{_NEEDS_COMPUTE_LOSS}, and that gives no loss; are there labels?")
     return loss

@@ -1,11 +1,32 @@
 """Driving a LightningModule and a LightningDataModule without a Trainer, or importing one."""
 
-import inspect
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from autoprec.core.errors import AutoprecError
+from autoprec.workload.stand_in_trainer import StandInTrainer
+from autoprec.workload.user_code import calling, definition_of
+
+_START_HOOKS = (
+    "on_fit_start",
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_validation_epoch_start",
+)
+# These can change what training does, and trials have no place for them.
+_HOOKS_NOT_CALLED = (
+    "on_train_batch_start",
+    "on_before_backward",
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+    "on_before_zero_grad",
+    "optimizer_zero_grad",
+    "on_train_batch_end",
+    "on_train_epoch_end",
+)
 
 
 def _inherits(value: Any, class_name: str) -> bool:
@@ -16,108 +37,78 @@ def is_module(model: Any) -> bool:
     return _inherits(model, "LightningModule")
 
 
-def is_data_module(data: Any) -> bool:
-    return _inherits(data, "LightningDataModule")
+def has_loaders(data: Any) -> bool:
+    return _inherits(data, "LightningDataModule") or is_module(data)
 
 
 def overrides(owner: Any, method: str) -> bool:
-    package = getattr(owner, method).__module__.partition(".")[0]
+    package = (getattr(getattr(owner, method), "__module__", None) or "").partition(".")[0]
     return package not in ("lightning", "pytorch_lightning")
 
 
-def loaders(data_module: Any) -> tuple[Any, Any]:
-    """The training batches, and the validation batches or None."""
-    data_module.prepare_data()
-    data_module.setup("fit")
-    validation = data_module.val_dataloader() if overrides(data_module, "val_dataloader") else None
-    if isinstance(validation, list) and validation and _inherits(validation[0], "DataLoader"):
-        validation = validation[0]
-    return data_module.train_dataloader(), validation
+def loader(owner: Any, notes: dict[str, str], *, validation: bool) -> Any:
+    """The batches of a DataModule or a LightningModule. It may have none for validation."""
+    if validation and not overrides(owner, "val_dataloader"):
+        return None
+    owner.trainer = StandInTrainer(notes)
+    owner.prepare_data()
+    owner.setup("fit")
+    if not validation:
+        return owner.train_dataloader()
+    batches = owner.val_dataloader()
+    several = list(batches.values()) if isinstance(batches, Mapping) else batches
+    if not isinstance(several, list | tuple) or (
+        several and not _inherits(several[0], "DataLoader")
+    ):
+        return batches
+    if len(several) > 1:
+        notes["loaders"] = (
+            f"Validation uses the first of val_dataloader()'s {len(several)} loaders."
+        )
+    return several[0] if several else None
 
 
-def prepare(module: Any, *, steps: int, batches_per_epoch: int | None) -> None:
+def prepare(module: Any, trainer: StandInTrainer, notes: dict[str, str]) -> None:
     """Give the module what it expects of a Trainer, and run its set-up hooks."""
+    _attach(module, trainer)
+    with calling("setting up the LightningModule"):
+        module.prepare_data()
+        module.setup("fit")
+        module.configure_model()
+    _attach(module, trainer)  # to the parts that those have just built
     if not module.automatic_optimization:
         raise AutoprecError(
-            "manual optimisation is not supported: training_step runs the backward pass and the "
-            "update itself, so a recipe cannot scale or clip them"
+            f"{definition_of(module.training_step)}manual optimisation is not supported: "
+            "training_step runs the backward pass and the update itself, so a recipe cannot scale "
+            "or clip them"
         )
-    module._trainer = SimpleNamespace(
-        estimated_stepping_batches=steps,
-        max_steps=steps,
-        max_epochs=-(-steps // (batches_per_epoch or steps)),
-        num_training_batches=batches_per_epoch or steps,
-        accumulate_grad_batches=1,
-        current_epoch=0,
-        global_step=0,
-        global_rank=0,
-        local_rank=0,
-        world_size=1,
-        num_devices=1,
-        is_global_zero=True,
-        sanity_checking=False,
-        logger=None,
-        loggers=[],
-        logged={},
-    )
-    logged = module._trainer.logged
-    module.log = lambda name, value, *_, **__: logged.update({name: value})
-    module.log_dict = lambda values, *_, **__: logged.update(values)
-    module.print = print
-    module.setup("fit")
-    module.configure_model()
+    if skipped := [hook for hook in _HOOKS_NOT_CALLED if overrides(module, hook)]:
+        notes["hooks"] = f"Trials do not call the LightningModule's {', '.join(skipped)}."
 
 
-def compute_loss(module: Any, batch: Any) -> Any:
-    """training_step's loss; in eval mode validation_step's, if it returns or logs one."""
-    batch = module.on_after_batch_transfer(batch, 0)
-    logged = module._trainer.logged
-    try:
-        if not module.training and overrides(module, "validation_step"):
-            result = _call(module.validation_step, batch)
-            named = (dict(result) if isinstance(result, Mapping) else {}) | logged
-            losses = sorted((name for name in named if "loss" in name.lower()), key=len)
-            if losses:
-                return named[losses[0]]
-            # A bare result beside other logged values might be an accuracy.
-            if getattr(result, "ndim", None) == 0 and not logged:
-                return result
-        result = _call(module.training_step, batch)
-        return result.get("loss") if isinstance(result, Mapping) else result
-    finally:
-        logged.clear()
+def _attach(module: Any, trainer: StandInTrainer) -> None:
+    def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if not trainer.training:
+            trainer.callback_metrics[name] = value
+
+    def log_dict(values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        for name, value in values.items():
+            log(name, value)
+
+    def lr_schedulers() -> Any:
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        return schedulers[0] if len(schedulers) == 1 else schedulers or None
+
+    for part in filter(is_module, module.modules()):
+        part.trainer = trainer
+        part.log, part.log_dict, part.print = log, log_dict, print
+        part.optimizers = lambda *args, **kwargs: trainer.optimizers[0]
+        part.lr_schedulers = lr_schedulers
+        part.all_gather = lambda data, *args, **kwargs: data
 
 
-def _call(step: Any, batch: Any) -> Any:
-    return step(batch, 0) if len(inspect.signature(step).parameters) > 1 else step(batch)
-
-
-def optimizer_and_schedule(module: Any) -> tuple[Any, Any, str, int]:
-    """The optimizer, its scheduler or None, and the scheduler's interval and frequency."""
-    config = module.configure_optimizers()
-    if (
-        isinstance(config, list | tuple)
-        and len(config) == 2
-        and isinstance(config[0], list | tuple)
-    ):
-        config = {"optimizer": config[0], "lr_scheduler": config[1]}
-    config = _only(config, "optimizers")
-    if not isinstance(config, Mapping):
-        config = {"optimizer": config}
-    optimizer = _only(config["optimizer"], "optimizers")
-    schedule = _only(config.get("lr_scheduler"), "schedulers")
-    if not isinstance(schedule, Mapping):
-        schedule = {"scheduler": schedule}
-    interval, frequency = schedule.get("interval", "epoch"), schedule.get("frequency", 1)
-    return optimizer, schedule["scheduler"], interval, frequency
-
-
-def _only(value: Any, plural: str) -> Any:
-    if not isinstance(value, list | tuple):
-        return value
-    if len(value) > 1:
-        raise AutoprecError(
-            f"configure_optimizers() returns {len(value)} {plural}; several are not supported, "
-            "because a recipe describes one loss scale and one update"
-        )
-    return value[0] if value else None
+def start(module: Any) -> None:
+    """Once, with the optimizer built: these hooks often make what the steps use."""
+    for hook in _START_HOOKS:
+        with calling(f"{hook}()"):
+            getattr(module, hook)()

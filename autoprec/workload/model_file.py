@@ -1,5 +1,7 @@
-"""Importing a model file as `python model.py` would, except for its `__main__` block."""
+"""Importing a model file as `python model.py` would, or receiving a notebook's workload."""
 
+import inspect
+import pickle
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,7 +16,7 @@ _MISSPELLING_SIMILARITY = 0.85
 
 
 def import_workload(path: Path) -> Workload:
-    """Changes `sys.path` and `sys.argv`, so it belongs in a worker process."""
+    """Its `__main__` block does not run. Changes `sys.path` and `sys.argv`: for a worker."""
     taken = path.stem in sys.modules or not path.stem.isidentifier()
     module = ModuleType("autoprec_model_file" if taken else path.stem)
     module.__file__ = str(path)
@@ -37,18 +39,32 @@ def import_workload(path: Path) -> Workload:
         raise AutoprecError(f"{shown(path)}: {error}") from None
 
 
+def unpickle_workload(pickled: bytes) -> Workload:
+    """Changes `__main__`, so it belongs in a worker process."""
+    with calling("loading the workload in a worker"):
+        workload: Workload = pickle.loads(pickled)
+    # A DataLoader's workers send batches by pickle, which looks for a cell's class in `__main__`.
+    for function in (getattr(workload, name) for name in FUNCTIONS):
+        for name, value in getattr(function, "__globals__", {}).items():
+            if isinstance(value, type) and value.__module__ == "__main__":
+                vars(sys.modules["__main__"]).setdefault(name, value)
+    return workload
+
+
 def _refuse_misspelling(wanted: str, module: ModuleType) -> None:
     """Ignoring `build_optimiser` would give a verdict on an optimizer that the user never runs."""
     own = {
-        name.lower(): value
+        name.lower(): name
         for name, value in vars(module).items()
-        if getattr(value, "__globals__", None) is vars(module)
+        if callable(value)
+        and not isinstance(value, type)
+        and getattr(inspect.unwrap(value), "__globals__", None) is vars(module)
         and name not in FUNCTIONS
         and not name.startswith("_")
     }
     for name in get_close_matches(wanted, list(own), n=1, cutoff=_MISSPELLING_SIMILARITY):
-        found = own[name].__name__
+        found = own[name]
         raise AutoprecError(
-            f"{definition_of(own[name])}found {found}() but no {wanted}(); rename it to "
-            f"{wanted}, or to _{found} if it is something else"
+            f"{definition_of(getattr(module, found))}found {found}() but no {wanted}(); "
+            f"rename it to {wanted}, or to _{found} if it is something else"
         )

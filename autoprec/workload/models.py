@@ -1,8 +1,13 @@
-"""Getting at the model inside its wrappers."""
+"""What a model arrives with: wrappers, lazy weights, half weights."""
 
+from typing import Any
+
+import torch
 from torch import nn
 
 from autoprec.core.errors import AutoprecError
+
+HALF = {torch.float16, torch.bfloat16}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -21,3 +26,46 @@ def unwrap(model: nn.Module) -> nn.Module:
                 "model and wrap it after `autoprec.apply`"
             )
     return model
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether a function, or any part of a model, went through `torch.compile`."""
+    if not isinstance(value, nn.Module):
+        return hasattr(value, "_torchdynamo_orig_callable")
+    return any(
+        getattr(module, "_compiled_call_impl", None) is not None
+        or "_orig_mod" in dict(module.named_children())
+        or is_compiled(module.forward)
+        for module in value.modules()
+    )
+
+
+def has_lazy_weights(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def describe(model: nn.Module) -> dict[str, str]:
+    """Notes on how trials treat a model as `build_model()` returns it."""
+    notes = {}
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    if half := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes & HALF):
+        notes["dtype"] = (
+            f"The model loads with {' and '.join(half)} weights; the fp32 reference casts them to "
+            "true fp32."
+        )
+    if torch.float64 in dtypes:
+        notes["float64"] = "The model's float64 weights stay float64 in every mode, fp32 included."
+    has_statistics = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    if model.training and not all(module.training for module in has_statistics):
+        notes["eval mode"] = (
+            "The model comes with batch norm in eval mode, and trials call model.train(). To keep "
+            "it frozen, override train()."
+        )
+    return notes
+
+
+def widen_trained_weights(model: nn.Module) -> None:
+    """So that loading a checkpoint rounds neither them nor their optimizer state to half."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype in HALF:
+            parameter.data = parameter.data.float()

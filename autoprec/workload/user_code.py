@@ -1,10 +1,14 @@
 """Calling the user's code, and pointing at their line when it fails."""
 
+import inspect
+import io
 import linecache
+import logging
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +19,11 @@ from autoprec.core.files import shown
 _PACKAGE = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
+# Code that reaches a worker by value, as a notebook's does. Newer cloudpickle drops the name.
+_WITHOUT_A_FILE = re.compile(
+    r"<dynamic-code>|<ipython-input-.*|.*[/\\](ipykernel_\d+[/\\]|ipython-input-)\d+\.py"
+)
+_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
 
 class UserCodeError(AutoprecError):
@@ -26,7 +35,7 @@ def origin_of(filename: str) -> Literal["user", "library", "machinery"]:
     """Whose code a file is. Machinery is Python, torch and autoprec: never the line to show."""
     path = Path(filename)
     if filename.startswith("<"):
-        return "user" if filename.startswith("<ipython") else "machinery"
+        return "user" if _WITHOUT_A_FILE.fullmatch(filename) else "machinery"
     if path.is_relative_to(_PACKAGE):
         return "machinery"
     if installed := _installed_part(path):
@@ -44,24 +53,43 @@ def _installed_part(path: Path) -> Path | None:
 
 @cache
 def source_line(filename: str, line: int) -> str:
+    if _WITHOUT_A_FILE.fullmatch(filename):
+        return f"<your code>:{line}"
     return f"{_installed_part(Path(filename)) or shown(filename)}:{line}"
 
 
 def definition_of(function: Any) -> str:
     """`file:line: ` for a function, to start a message with."""
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or not is_user_file(code.co_filename):
         return ""
     return f"{source_line(code.co_filename, code.co_firstlineno)}: "
 
 
 def innermost_frame(error: BaseException, *origins: str) -> tuple[str, int] | None:
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
-    return next((frame for frame in reversed(frames) if origin_of(frame[0]) in origins), None)
+    frames = reversed(_frames(error))
+    return next((frame[:2] for frame in frames if origin_of(frame[0]) in origins), None)
+
+
+def _frames(error: BaseException) -> list[tuple[str, int, str]]:
+    """File, line and function, the outermost first."""
+    walked = traceback.walk_tb(error.__traceback__)
+    frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+    quoted = _QUOTED_FRAME.findall(_traceback_in_worker(error))
+    return frames + [(filename, int(line), function) for filename, line, function in quoted]
+
+
+def _traceback_in_worker(error: BaseException) -> str:
+    """A DataLoader raises its worker's exception anew, with the traceback as the message."""
+    return str(error).partition("\nOriginal Traceback")[2]
 
 
 def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
+    text = str(error)
+    if quoted := _traceback_in_worker(error):
+        message = re.search(r"^\S*?: (.*)", quoted.rpartition('  File "')[2], re.M | re.S)
+        text = message[1] if message else ""
+    text = " ".join(text.split())
     return f"{type(error).__name__}: {text:.400}" if text else type(error).__name__
 
 
@@ -70,6 +98,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         return True
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
     return isinstance(error, RuntimeError) and any(p in str(error).lower() for p in phrases)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without progress bars and logged warnings, for a call that has shown them once already."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
 
 
 @contextmanager
@@ -84,9 +124,13 @@ def calling(what: str, function: Any = None) -> Iterator[None]:
         problem = f"raised {one_line(error)}"
         if isinstance(error, SystemExit):
             problem = f"called sys.exit({error.code!r})"
-        elif isinstance(error, SyntaxError) and error.filename and error.lineno:
-            frame, problem = (error.filename, error.lineno), f"hit a syntax error: {error.msg}"
+        elif (
+            isinstance(error, SyntaxError) and error.lineno and is_user_file(error.filename or "<>")
+        ):
+            frame, problem = (str(error.filename), error.lineno), f"hit a syntax error: {error.msg}"
         place = f"{source_line(*frame)}: " if frame else definition_of(function)
         code = linecache.getline(*frame).strip() if frame else ""
+        if frame and not code:  # as in a notebook, whose cells a worker cannot read
+            code = next((f"in {at[2]}()" for at in _frames(error) if at[:2] == frame), "")
         message = f"{place}{what} {problem}" + (f"\n    {code}" if code else "")
         raise UserCodeError(message) from error
