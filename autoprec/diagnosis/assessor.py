@@ -11,7 +11,7 @@ from autoprec.core.runs import Diagnosis, Run
 from autoprec.core.verdict import HALF_WEIGHTS_LENGTH, Limits, Pair, Verdict, gap, judge, learns
 from autoprec.diagnosis.trial import Trial, unexplained
 from autoprec.trials.lab import Lab, accident_in_fp32
-from autoprec.trials.runner import Plan
+from autoprec.trials.plan import Plan
 from autoprec.trials.task import AccidentError
 
 # A borderline seed gets two more, this far on.
@@ -140,7 +140,8 @@ class Assessor:
             seed=seed,
             steps=steps,
             split=self.split,
-            reference=None if reference.fault else reference,
+            fp32_fits=self.fp32_fits,
+            reference=reference if self.fp32_fits else None,
             limits=self.limits.replace(hold_final_loss=steps > self.lab.method.steps),
         )
         return Trial(plan=plan)

@@ -161,7 +161,7 @@ class Examination:
                 fp32 = replay(self.trainee, self.moment, None, scale=scale, keep_samples=True)
                 if drift(trace, fp32).gradient_error >= _HEALTHY_ERROR:
                     break
-                remedy = f"Start the loss scale at {wording.scale(scale)}; the gradients then agree with fp32's."
+                remedy = f"Start the loss scale at {wording.scale(scale)}, which suits them."
                 return Diagnosis(
                     findings=(diagnosis.findings[0].replace(remedy=remedy),),
                     remedies=(self.recipe.starting_at(scale), *diagnosis.remedies),

@@ -13,7 +13,8 @@ from autoprec.diagnosis.beyond_precision import bad_data, divergence, in_fp32_to
 from autoprec.diagnosis.examination import Examination
 from autoprec.diagnosis.replay import replay
 from autoprec.trials.bench import Bench
-from autoprec.trials.runner import Plan, Runner, carried_out
+from autoprec.trials.plan import Plan
+from autoprec.trials.runner import Runner, carried_out
 from autoprec.trials.task import Task
 from autoprec.trials.trainee import Moment, Trainee
 
@@ -166,7 +167,7 @@ class _Inquest:
             step=fault.step,
             module=buffers[0].rpartition(".")[0],
             message=f"the forward pass leaves {len(buffers)} of the buffers non-finite, first "
-            f"{buffers[0]}. Skipping the update does not undo that, so later validations are wrong.",
+            f"{buffers[0]}. Skipping the update does not undo that, so validation goes wrong.",
             remedy="Cure the overflow. `autoprec.apply(..., guard=True)` also restores buffers.",
         )
         return (finding,)

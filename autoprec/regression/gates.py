@@ -53,7 +53,9 @@ class Observed:
 
 
 def speed_limit(saved: Performance) -> float:
-    return SPEEDUP_KEPT * (saved.speedup or 1.0)
+    """From the low end of the saved interval, in case that measurement was a lucky one."""
+    low = saved.speedup_interval[0] if saved.speedup_interval else saved.speedup
+    return SPEEDUP_KEPT * (low or 1.0)
 
 
 class Gates:

@@ -8,41 +8,23 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from autoprec.core.findings import Phase
 from autoprec.core.growth import LONGEST_SOAK, PeakHistory, Peaks
 from autoprec.core.modes import FP16_MAX, Mode
 from autoprec.core.options import VALIDATION_POINTS
-from autoprec.core.recipe import Recipe
-from autoprec.core.records import Record
 from autoprec.core.runs import Fault, FaultKind, Run
-from autoprec.core.verdict import MIN_HEADROOM, Limits, clearly_behind, loss_exploded
+from autoprec.core.verdict import MIN_HEADROOM, clearly_behind, loss_exploded
 from autoprec.emulation.randomness import paired_randomness
-from autoprec.instruments import bulk
 from autoprec.instruments.ranges import RangeWatcher
 from autoprec.instruments.survey import output_ranges
 from autoprec.training.buffers import BufferSnapshot
 from autoprec.trials.bench import Bench
+from autoprec.trials.health import Health
+from autoprec.trials.plan import Plan
 from autoprec.trials.trainee import Moment, Trainee
 from autoprec.workload.batches import batch_size
 from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory, one_line
-
-
-class Plan(Record):
-    recipe: Recipe
-    seed: int
-    steps: int
-    soak: bool = False
-    """Train as the user will: stock dropout, no replays, and longer while values grow."""
-    strict: bool = False
-    """TF32 off everywhere, as for a reference."""
-    split: int = 1
-    reference: Run | None = None
-    """The run to stop early against."""
-    limits: Limits = Limits()
-    repeat: int = 0
-    """Tells two otherwise equal runs apart."""
 
 
 class _Stop(Exception):
@@ -85,8 +67,7 @@ class Runner:
         self._precision = trainee.precision
         self._batches = trainee.job.data.training(plan.seed)
         self._buffers = BufferSnapshot(trainee.model)
-        self._finite_at_start = {name for name, t in self._state() if _is_finite(t)}
-        self._initial_sums = self._weight_sums()
+        self._health = Health(trainee.model)
         self._watcher = (
             RangeWatcher(trainee.model) if plan.recipe.precision.half == "fp16" else None
         )
@@ -118,7 +99,10 @@ class Runner:
 
     def train(self) -> None:
         try:
-            self._soak() if self.plan.soak else self._train_for_comparison()
+            if self.plan.soak:
+                self._soak()
+            else:
+                self._train_for_comparison()
         except _Stop:
             pass
         except UserCodeError as error:
@@ -129,19 +113,14 @@ class Runner:
                 raise
             self._record_fault("error", type(cause).__name__, one_line(cause))
         if self.fault and self._phase in ("forward", "backward"):
-            self.poisoned_buffers = self.non_finite_state()
+            self.poisoned_buffers = self._health.non_finite()
             self._buffers.restore()
         self._precision.clear()
 
-    def non_finite_state(self) -> list[str]:
-        """The weights and buffers that were finite at the start, and no longer are."""
-        state = {name: t for name, t in self._state() if name in self._finite_at_start}
-        if bulk.total_norm(state.values()).isfinite():
-            return []
-        return [name for name, tensor in state.items() if not _is_finite(tensor)]
-
     def _train_for_comparison(self) -> None:
         plan = self.plan
+        if plan.fp32_fits:
+            self.trainee.calibrate_batch_norms()
         self._validate_in_fp32()
         for point in range(1, VALIDATION_POINTS + 1):
             self._train_until(round(plan.steps * point / VALIDATION_POINTS))
@@ -151,7 +130,7 @@ class Runner:
             if point in (1, VALIDATION_POINTS) and not plan.strict:
                 own_validation = self._validate_in_own_precision()
         self._closing["own_validation"] = None if plan.strict else own_validation
-        self._closing["weights_moved"] = self._weight_sums() != self._initial_sums
+        self._closing["weights_moved"] = self._health.weights_moved()
 
     def _soak(self) -> None:
         length, longest = self.plan.steps, LONGEST_SOAK * self.plan.steps
@@ -162,7 +141,7 @@ class Runner:
             if length == longest or not self.history.warrants_longer_run(first_checkpoint=first):
                 break
             length = min(2 * length, longest)
-        self.moments = self.last_training_moments
+        self._phase, self.moments = "forward", self.last_training_moments
         if self.history.heading_for_overflow():
             raise self._stop("growth", "values still growing")
         with torch.no_grad(), output_ranges(self.trainee.model) as ranges:
@@ -174,15 +153,15 @@ class Runner:
 
     def _train_until(self, last: int) -> None:
         while self._step < last:
-            self._step += 1
-            batches = list(islice(self._batches, self._accumulate))
-            self.moments = self.last_training_moments = self.trainee.moments(batches, self._step)
-            self._train_step()
+            self.take_step()
             if self._step in (1, last):
                 self._require_finite_state()
 
-    def _train_step(self) -> None:
+    def take_step(self) -> None:
         precision, scaler = self._precision, self._precision.scaler
+        self._step += 1
+        batches = list(islice(self._batches, self._accumulate))
+        self.moments = self.last_training_moments = self.trainee.moments(batches, self._step)
         self._buffers.take()
         while True:
             peaks = self._forward_and_backward()
@@ -232,6 +211,8 @@ class Runner:
         return watcher.peaks() if watcher else {}
 
     def _validate_in_fp32(self, *, with_metric: bool = False) -> None:
+        if not self.plan.fp32_fits:
+            return
         with self.trainee.in_strict_fp32() as layout:
             self._validation.append((self._step, self._validate(layout)))
             if with_metric:
@@ -264,13 +245,12 @@ class Runner:
 
     def _require_finite_weights(self) -> None:
         """A weight that the last update ruined shows only now, in the loss."""
-        weights = dict(self.trainee.model.named_parameters())
-        if any(name in weights for name in self.non_finite_state()):
+        if self._health.weights_are_ruined():
             self._step, self._phase = max(1, len(self._train_losses)), "optimizer"
             raise self._stop("non-finite", "non-finite weights")
 
     def _require_finite_state(self) -> None:
-        if self.non_finite_state():
+        if self._health.non_finite():
             self._require_finite_weights()
             self._phase = "forward"
             raise self._stop("non-finite", "non-finite buffers")
@@ -284,16 +264,3 @@ class Runner:
             summary = f"{summary} at step {self._step}"
         step = self._step or None
         self.fault = Fault(kind=kind, summary=summary, phase=self._phase, step=step, detail=detail)
-
-    def _state(self) -> list[tuple[str, Tensor]]:
-        model = self.trainee.model
-        named = (*model.named_parameters(), *model.named_buffers())
-        return [(name, tensor.detach()) for name, tensor in named if tensor.is_floating_point()]
-
-    def _weight_sums(self) -> list[float]:
-        trained = self._precision.updater.parameters
-        return torch.stack([p.detach().sum(dtype=torch.float32) for p in trained]).tolist()
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return bool(bulk.total_norm([tensor]).isfinite() or tensor.isfinite().all())

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,8 @@ from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory
 
 _BATCHES = 4
 _GPU_WARM_UP_STEPS = 5
-_BLOCK_SECONDS = 0.02
+_CLOCK_TICK = 1 / 64 if sys.platform == "win32" else 1e-6  # of process time
+_BLOCK_SECONDS = max(0.02, 10 * _CLOCK_TICK)
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_OF_ROUNDS = 5, 15, 2.0
 
 
@@ -92,7 +94,7 @@ class Stopwatch:
                 for piece in split(copy_to(batch, device), self._pieces):
                     trainee.backward(trainee.loss(piece))
             self._update()
-        return _clock(device) - started
+        return max(_clock(device) - started, _CLOCK_TICK)
 
     def _update(self) -> None:
         """Never skipped: a step without its update would look fast."""
@@ -157,7 +159,9 @@ class Time(Task[Timing]):
                 reduced_share=census.reduced_share,
             )
             if self.against is None:
-                return timing.replace(step_ms=1000 * median(own.time(1, i) for i in range(3)))
+                steps = math.ceil(_BLOCK_SECONDS / seconds)
+                times = (own.time(steps, index) for index in range(_FEWEST_ROUNDS))
+                return timing.replace(step_ms=1000 * median(times))
             other = Stopwatch(bench, self.against, self.against_split)
             try:
                 return self._compare(own, other, timing, bench.device)

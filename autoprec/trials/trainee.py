@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from autoprec.core.recipe import Recipe
 from autoprec.emulation.strict import autocast_ignored
+from autoprec.training.buffers import BufferSnapshot
 from autoprec.training.layout import Layout, allow_tf32
 from autoprec.training.precision import Precision
 from autoprec.workload.batches import copy_to, split
@@ -95,7 +96,39 @@ class Trainee:
         finally:
             allow_tf32(matmul=matmul, convolution=convolution)
 
+    def calibrate_batch_norms(self) -> None:
+        """Give untrained BatchNorm layers the first batch's statistics.
+
+        With the default ones a deep network's first validation loss can be in the thousands. That
+        would count as learning, and make any gap look small.
+        """
+        layers: list[Any] = [
+            module for module in self.model.modules() if _has_untrained_statistics(module)
+        ]
+        if not layers:
+            return
+        moment = self.moments([next(self.job.data.training(self.seed))], step=-1)[0]
+        with self.in_strict_fp32() as layout, torch.no_grad():
+            own = [(layer, layer.momentum) for layer in layers]
+            before = BufferSnapshot(self.model)
+            before.take()
+            for layer in layers:
+                layer.momentum = 1.0
+            finite = self.loss(self.prepare(moment), layout).isfinite()
+            statistics = [{n: b.clone() for n, b in layer.named_buffers()} for layer in layers]
+            before.restore()
+        for (layer, momentum), found in zip(own, statistics, strict=True):
+            layer.momentum = momentum
+            if finite:  # otherwise the first step will show the fault
+                layer.load_state_dict(found, strict=False)
+
     def metric(self, moments: list[Moment], layout: Layout) -> float | None:
         self.prepare(moments[0])
         with torch.no_grad():
             return self.job.evaluate(self.model, [layout.cast(m.content) for m in moments])
+
+
+def _has_untrained_statistics(module: nn.Module) -> bool:
+    variance = getattr(module, "running_var", None)
+    tracks = isinstance(variance, Tensor) and hasattr(module, "momentum")
+    return tracks and bool(torch.as_tensor(variance).eq(1).all())

@@ -167,14 +167,14 @@ class Contest:
             return estimated(
                 lab, recipe, fp32 if self._fp32_runs_whole else None, lab.method.target
             )
-        return measured(
-            lab,
-            recipe,
-            fp32,
-            fp32_split=assessor.split,
-            thorough=final and recipe.precision is not Mode.FP32,
-            repeat=int(final and recipe.precision is not Mode.FP32),
+        again = final and recipe.precision is not Mode.FP32
+        timed = measured(
+            lab, recipe, fp32, fp32_split=assessor.split, thorough=again, repeat=int(again)
         )
+        # A machine's pace drifts between timings; only the ratios within one are comparable.
+        if (first := self.contenders[0].performance) and timed.speedup:
+            return timed.replace(step_ms=first.step_ms / timed.speedup)
+        return timed
 
     def _open_study(self) -> Study:
         if self.study is None:

@@ -9,7 +9,7 @@ from autoprec.core.runs import Run
 from autoprec.core.verdict import Verdict, learns
 from autoprec.diagnosis.assessor import Assessor, ReferenceFailure, SeedFor
 from autoprec.trials.lab import Lab
-from autoprec.trials.runner import Plan
+from autoprec.trials.plan import Plan
 from autoprec.tuning.study import BATCH, Study, Ticket
 
 _MOST_TRIALS = 16

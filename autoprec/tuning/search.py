@@ -34,6 +34,9 @@ class Search:
 
     def explore(self, contenders: Sequence[Contender], trials: int) -> None:
         """Let the sampler roam over every mode and knob until the study has this many trials."""
+        for contender in contenders:
+            if contender.state == "untried" and len(self._study.summaries) < trials:
+                self.advance(contender)
         by_mode = {contender.mode: contender for contender in contenders}
         knobs = open_knobs(self._lab, [knob for knob in KNOBS if knob != "keep_fp32"])
         while by_mode and (left := trials - len(self._study.summaries)) > 0:

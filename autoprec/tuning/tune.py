@@ -138,7 +138,8 @@ def _curves(contest: Contest) -> Curves:
         run, reference = winner.confirmation.pairs[0]
         return Curves(reference=reference, candidate=run, soak=winner.soak)
     if pairs := [contender.trial.pairs[0] for contender in contest.contenders if contender.trial]:
-        return Curves(reference=pairs[-1].reference, candidate=pairs[-1].run)
+        run, reference = max(pairs, key=lambda pair: pair.run.steps)  # the one that got furthest
+        return Curves(reference=reference, candidate=run)
     return Curves(reference=next((failure.run for failure in contest.reference_failures), None))
 
 

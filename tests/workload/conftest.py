@@ -9,7 +9,8 @@ from autoprec.core.options import Method
 from autoprec.training.layout import allow_tf32
 from autoprec.trials.bench import Bench
 from autoprec.trials.profile import Inspect
-from autoprec.trials.runner import Plan, carried_out
+from autoprec.trials.plan import Plan
+from autoprec.trials.runner import carried_out
 from autoprec.trials.task import Setup
 from autoprec.workload.job import Job
 from autoprec.workload.model_file import import_workload

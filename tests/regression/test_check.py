@@ -1,0 +1,175 @@
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import autoprec
+from autoprec.core.baseline import load_baseline, save_baseline
+from autoprec.hardware.catalogue import find_gpu
+from benchmarks.edits import HARMLESS, REGRESSIONS
+from tests.conftest import CASES
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A project folder for each case, tuned once."""
+    projects = {}
+
+    def project_of(case):
+        if case not in projects:
+            folder = projects[case] = tmp_path_factory.mktemp(case)
+            model = shutil.copy(CASES / f"{case}.py", folder / "model.py")
+            out = folder / "reports" / "model-t4"
+            autoprec.tune(model, target="t4", precision="fp16-mixed", out=out, progress=False)
+        return projects[case]
+
+    return project_of
+
+
+@pytest.fixture
+def checkout(tuned, project):
+    def copy(case, edit=None):
+        shutil.copytree(tuned(case), project, dirs_exist_ok=True)
+        if edit:
+            (project / "model.py").write_text(edit.apply((project / "model.py").read_text()))
+        return project / "reports" / "model-t4" / "baseline.yaml"
+
+    return copy
+
+
+def check(*paths, **options):
+    return autoprec.check(*paths, progress=False, **options)
+
+
+def rows(result):
+    return {row.name: row.status for row in result.checks}
+
+
+def named(about):
+    return next(edit for edit in REGRESSIONS if edit.about == about)
+
+
+@pytest.mark.parametrize("edit", [e for e in REGRESSIONS if not e.native], ids=lambda e: e.about)
+def test_a_regression_fails_on_its_own_row_and_leaves_the_baseline(checkout, edit):
+    baseline = checkout(edit.case, edit)
+    before = baseline.read_bytes()
+    result = check()
+    assert (result.status, rows(result)[edit.row]) == ("failed", "failed")
+    assert result.baselines[0].mend.startswith("autoprec ")
+    assert baseline.read_bytes() == before
+
+
+@pytest.mark.parametrize("edit", [e for e in HARMLESS if not e.native], ids=lambda e: e.about)
+def test_a_harmless_edit_passes(checkout, edit):
+    checkout(edit.case, edit)
+    assert check().status == "passed"
+
+
+def test_a_pass_costs_one_paired_run_and_the_soak(checkout):
+    evidence = load_baseline(checkout("next_token")).evidence
+    result = check()
+    counted_steps = 2  # one of the recipe, one of fp32
+    assert result.training_steps == 2 * evidence.paired_steps + evidence.soak_steps + counted_steps
+    assert next(row.now for row in result.checks if row.name == "gap") == pytest.approx(
+        evidence.gap, rel=1e-4
+    )
+
+
+def test_a_failure_comes_with_its_diagnosis_and_a_command_that_mends_it(checkout):
+    checkout("next_token", named("a mask of -1e9"))
+    result = check()
+    assert (result.findings[0].module, result.findings[0].op) == ("attention", "masked_fill")
+    assert "passed" not in {rows(result)[name] for name in ("gap", "headroom", "memory")}
+    subprocess.run([sys.executable, "-m", *shlex.split(result.baselines[0].mend)], check=True)
+    assert check().status == "passed"
+
+
+def test_what_was_not_checked_is_skipped_and_strict_fails_it(checkout):
+    checkout("digits_cnn")
+    assert rows(check())["speed-up"] == "skipped"
+    strict = check(strict=True)
+    assert (strict.status, rows(strict)["speed-up"]) == ("failed", "failed")
+
+
+def test_update_accepts_drift_but_not_a_recipe_that_fails(checkout):
+    baseline = checkout("digits_cnn", named("a larger batch"))
+    assert check().baselines[0].mend.startswith("autoprec check --update")
+    assert check(update=True).baselines[0].updated
+    assert check().status == "passed"
+
+    before = checkout("digits_cnn", named("a NaN in the data")).read_bytes()
+    assert check(update=True).status == "failed"
+    assert baseline.read_bytes() == before
+
+
+def as_if_measured_on(path, hardware):
+    saved = load_baseline(path)
+    performance = saved.evidence.performance.replace(
+        speed_source="measured", memory_source="measured"
+    )
+    changes = {
+        "hardware": hardware,
+        "numerics": "native",
+        "options": saved.options.replace(target=None),
+        "evidence": saved.evidence.replace(performance=performance),
+        "versions": saved.versions.replace(torch="2.0.0"),
+    }
+    save_baseline(saved.replace(**changes), path)
+
+
+def test_a_baseline_from_an_absent_gpu_has_its_numerics_emulated(checkout):
+    baseline = checkout("sensor_events")
+    as_if_measured_on(baseline, find_gpu("t4").describe().replace(name="A GPU in no catalogue"))
+    result = check()
+    assert (result.status, result.baselines[0].numerics) == ("passed", "emulated")
+    assert {name for name, status in rows(result).items() if status != "passed"} == {
+        "memory",
+        "speed-up",
+    }
+    assert any("torch changed from 2.0.0" in note for note in result.baselines[0].notes)
+    with pytest.raises(autoprec.AutoprecError, match="run --update there"):
+        check(update=True)
+
+
+def test_hardware_that_cannot_be_emulated_is_never_a_pass(checkout):
+    baseline = checkout("digits_cnn")
+    as_if_measured_on(baseline, find_gpu("t4").describe().replace(name="An Instinct", kind="rocm"))
+    result = check()
+    assert (result.status, set(rows(result).values())) == ("inconclusive", {"skipped"})
+
+
+def test_speed_is_gated_on_the_same_hardware_against_the_saved_ratio(model_file):
+    result = autoprec.tune(
+        model_file(), device="cpu", precision="bf16-mixed", steps=18, progress=False
+    )
+    path = model_file().parent / result.baseline
+    saved = yaml.safe_load(path.read_text())
+    for factor, status in [(100, "failed"), (0.01, "passed")]:
+        saved["evidence"]["performance"]["speedup_interval"] = [factor * result.speedup] * 2
+        path.write_text(yaml.safe_dump(saved, sort_keys=False))
+        assert rows(check())["speed-up"] == status
+
+
+def test_a_broken_entry_of_a_suite_does_not_stop_the_rest(model_file, project):
+    model_file(name="vision/model.py")
+    (project / "suite.yaml").write_text(
+        "defaults: {target: t4, steps: 12}\n"
+        "jobs:\n"
+        "  - {model: missing.py}\n"
+        "  - {name: half, model: vision/model.py, precision: [16-mixed]}\n"
+        "  - {model: vision/model.py, stepz: 3}\n"
+    )
+    tuned = autoprec.tune("suite.yaml", progress=False)
+    assert [job.status for job in tuned.jobs] == ["error", "recommended", "error"]
+    assert "suite.yaml:5" in tuned.jobs[2].error
+    checked = check("suite.yaml")
+    assert [one.status for one in checked.baselines] == ["error", "passed", "error"]
+    assert (tuned.status, checked.status) == ("error", "error")
+
+
+def test_nothing_to_check_is_an_error(project):
+    with pytest.raises(autoprec.AutoprecError, match="run `autoprec tune"):
+        check()
