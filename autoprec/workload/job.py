@@ -125,7 +125,9 @@ class Job:
             raise AutoprecError(f"{place}build_model() returned a model with no parameters")
         self.notes |= models.describe(model)
         with calling("moving the model to its device"):
-            model.to(self._device).train()
+            if any(t.device != self._device for t in (*model.parameters(), *model.buffers())):
+                model.to(self._device)
+            model.train()
         if models.has_lazy_weights(model):
             self._shape_lazy_weights(model, seed)
         return model

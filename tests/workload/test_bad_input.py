@@ -1,6 +1,8 @@
 """Each mistake is an AutoprecError that names the cause and the user's line."""
 
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -169,7 +171,8 @@ def test_bad_input_leaves_an_earlier_baseline_alone(tune, project):
     assert baseline.read_bytes() == before
 
 
-def test_the_file_is_imported_as_a_script_but_keeps_off_stdout(model_file, command):
+def test_the_file_is_imported_as_a_script_but_keeps_off_stdout(model_file, command, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(autoprec.__file__).parents[1]), prepend=os.pathsep)
     path = model_file(
         """
         import argparse, dataclasses, os

@@ -162,7 +162,7 @@ def test_a_timm_model(trials):
     except RuntimeError as error:  # a torchvision that was built for another torch
         pytest.skip(str(error))
     code = """
-        import timm
+        import timm.optim
 
         def build_model():
             options = dict(in_chans=1, num_classes=4, drop_path_rate=0.1, img_size=4, patch_size=2)
@@ -188,3 +188,7 @@ def test_a_class_can_be_build_model_and_its_loading_bar_shows_once(job, capsys):
     """)
     assert made.build(0)[0] is not made.build(0)[0]
     assert capsys.readouterr().err == "loading\n"
+
+
+def test_lazy_modules_tune_for_an_emulated_gpu(tune):
+    assert tune(LAZY).status == "recommended"
