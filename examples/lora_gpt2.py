@@ -42,7 +42,12 @@ def _batches():
     tokens = torch.tensor(AutoTokenizer.from_pretrained(CHECKPOINT)(text, verbose=False).input_ids)
     rows = tokens.unfold(0, LENGTH, LENGTH)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    return [
-        BatchEncoding({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
-        for ids in rows.split(BATCH_SIZE)
-    ]
+    return [_batch(ids) for ids in rows.split(BATCH_SIZE)]
+
+
+def _batch(ids):
+    # Nothing predicts a row's first token, but the Trainer would count it in the loss's divisor.
+    labels = ids.index_fill(1, torch.tensor(0), -100)
+    return BatchEncoding(
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    )

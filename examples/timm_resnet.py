@@ -3,7 +3,7 @@
 autoprec tune examples/timm_resnet.py --target t4 --precision fp16-mixed --steps 12
 """
 
-import timm
+import timm.optim
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
