@@ -43,8 +43,13 @@ def warm_up() -> None:
 
 
 def environment() -> dict[str, str]:
-    # A vocabulary built from a set must be the same in every process, and after a resume.
-    return {"PYTHONHASHSEED": "0", **os.environ}
+    defaults = {
+        # A vocabulary built from a set must be the same in every process, and after a resume.
+        "PYTHONHASHSEED": "0",
+        # Threads that spin while they wait made a step 30 times slower on a busy machine.
+        "OMP_WAIT_POLICY": "PASSIVE",
+    }
+    return {**defaults, **os.environ}
 
 
 class _Server:

@@ -22,11 +22,12 @@ from autoprec.trials.worker import Worker
 def train(model_file):
     workers = []
 
-    def runs(source, *plans):
+    def runs(source, *plans, emulated=True):
         setup = Setup(
             model_path=str(model_file(source)),
             method=Method(),
-            emulated=find_gpu("a100").describe(),
+            device="cpu",
+            emulated=find_gpu("a100").describe() if emulated else None,
         )
         workers.append(Worker(setup, hang_timeout=120))
         plans = [Plan(**{"recipe": Recipe(), "seed": 0, "steps": 30} | plan) for plan in plans]
@@ -43,19 +44,20 @@ FP32, FP16 = {"strict": True}, {"recipe": Recipe(precision="fp16-mixed")}
 def test_a_dropout_whose_mask_depends_on_dtype_is_paired_all_the_same(train):
     source = """
         # CUDA's kernel takes its random numbers in an order that depends on the dtype.
-        def dropout_like_cuda(x, p, train):
-            kept = torch.empty(x.shape).bernoulli_(1 - p).bool()
-            kept = kept if x.dtype == torch.float32 else kept.flip(-1)
-            return x * kept / (1 - p), kept
+        def draw_like_cuda(mask, p=0.5, *, generator=None):
+            draws = torch.rand(mask.shape)
+            return mask.copy_((draws.flip(-1) if mask.element_size() == 2 else draws) < p)
 
         library = torch.library.Library("aten", "IMPL")
-        library.impl("native_dropout", dropout_like_cuda, "CPU")
+        library.impl("bernoulli_.float", draw_like_cuda, "CPU")
 
         def build_model():
             return nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.Linear(32, 4))
     """
     stock = {"soak": True}
-    reference, paired, stock_fp32, stock_fp16 = train(source, FP32, FP16, stock, FP16 | stock)
+    reference, paired, stock_fp32, stock_fp16 = train(
+        source, FP32, FP16, stock, FP16 | stock, emulated=False
+    )
     assert paired.fault is None
     assert paired.train_losses == pytest.approx(reference.train_losses, abs=0.01)
     assert stock_fp16.train_losses[:30] != pytest.approx(stock_fp32.train_losses, abs=0.01)
