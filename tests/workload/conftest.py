@@ -8,8 +8,8 @@ import autoprec
 from autoprec.core.options import Method
 from autoprec.training.layout import allow_tf32
 from autoprec.trials.bench import Bench
-from autoprec.trials.profile import Inspect
 from autoprec.trials.plan import Plan
+from autoprec.trials.profile import Inspect
 from autoprec.trials.runner import carried_out
 from autoprec.trials.task import Setup
 from autoprec.workload.job import Job
