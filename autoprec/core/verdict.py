@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 from typing import Literal, NamedTuple
 
 from autoprec.core.records import Record
@@ -43,7 +43,7 @@ class Verdict(Record):
     gap: float | None = None
     metric_drop: float | None = None
     borderline: bool = False
-    """Failed so narrowly that more seeds should decide."""
+    """A narrow miss, or a lead so large that it must be luck: more seeds should decide."""
 
 
 def gap(run: Run, reference: Run) -> float:
@@ -101,7 +101,8 @@ def judge(pairs: Sequence[Pair], limits: Limits) -> Verdict:
     if obstacle := next(filter(None, map(_obstacle, pairs)), None):
         return Verdict(status="inconclusive", reason=obstacle)
 
-    mean_gap = fmean(gap(*pair) for pair in pairs)
+    gaps = [gap(*pair) for pair in pairs]
+    mean_gap = fmean(gaps)
     if any(run.fault for run, _ in pairs):
         return Verdict(status="failed", reason="far behind fp32", gap=mean_gap)
     drops = [
@@ -116,9 +117,13 @@ def judge(pairs: Sequence[Pair], limits: Limits) -> Verdict:
         return verdict.replace(
             status="inconclusive", reason=f"fp32 differs from itself by {limits.noise:.1%}"
         )
-    if excess <= 1 + 1e-6:  # a drop of exactly one sample must not fail on rounding
-        return verdict
-    return verdict.replace(status="failed", reason=reason, borderline=excess <= BORDERLINE)
+    if excess > 1 + 1e-6:  # a drop of exactly one sample must not fail on rounding
+        return verdict.replace(status="failed", reason=reason, borderline=excess <= BORDERLINE)
+    # Where rounding sends training down another path, luck can hide even gross damage.
+    gross = BORDERLINE * limits.tolerance
+    if len(gaps) > 1 and mean_gap + 2 * stdev(gaps) / len(gaps) ** 0.5 > gross:
+        return verdict.replace(status="inconclusive", reason="the seeds disagree")
+    return verdict.replace(borderline=mean_gap < -gross)
 
 
 def _obstacle(pair: Pair) -> str | None:

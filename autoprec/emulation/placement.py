@@ -38,6 +38,9 @@ def keep_on_cpu(patches: Patches) -> None:
     patches.wrap(Tensor, "to", _device_after_self)
     patches.wrap(Tensor, "type", _type)
     patches.wrap(Tensor, "cuda", lambda _: _cuda())
+    # A lazy weight knows the few methods that it allows by identity.
+    lazy = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+    patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, Tensor.to, Tensor.cuda])
     for name in ("pin_memory", "record_stream"):
         patches.wrap(Tensor, name, _unchanged)
     patches.wrap(torch.UntypedStorage, "cuda", _unchanged)

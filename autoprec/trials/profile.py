@@ -1,5 +1,6 @@
 """A first look at the machine and the workload."""
 
+import gc
 import hashlib
 import platform
 import sys
@@ -76,18 +77,19 @@ class Inspect(Task[Profile]):
         bench.load_batches(method.seed)
         first = next(job.data.training(method.seed)).content
         with bench.numerics(method.own_settings):
+            gc.collect()  # the model that was built to choose the thread count
             trainee = bench.trainee(method.own_settings, method.seed)
             _try_validation(trainee)
-        model = trainee.model
+        model, optimizer = trainee.model, trainee.precision.updater.optimizer
         return Profile(
             hardware=bench.hardware,
             versions=_versions(),
-            fingerprint=_fingerprint_of_code(bench) + trainee.fingerprint,
+            fingerprint=_fingerprint_of_code(bench, optimizer) + trainee.fingerprint,
             modules={
                 name: sum(p.numel() for p in module.parameters())
                 for name, module in model.named_modules(remove_duplicate=False)
             },
-            missing_knobs=tuple(missing_knobs(trainee.precision.updater.optimizer)),
+            missing_knobs=tuple(missing_knobs(optimizer)),
             batch_size=batch_size(first),
             splittable=can_split(first, 2),
             loading_ms=1000 * job.data.seconds_per_batch * method.accumulate,
@@ -117,7 +119,7 @@ def _versions() -> Versions:
     )
 
 
-def _fingerprint_of_code(bench: Bench) -> str:
+def _fingerprint_of_code(bench: Bench, optimizer: torch.optim.Optimizer) -> str:
     names = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
@@ -125,6 +127,8 @@ def _fingerprint_of_code(bench: Bench) -> str:
     digest = hashlib.sha256(bench.setup.pickled_workload or b"")
     for content in sorted(path.read_bytes() for path in files if path.is_file()):
         digest.update(content)
+    for group in optimizer.param_groups:  # these often come from a configuration file
+        digest.update(repr([item for item in group.items() if item[0] != "params"]).encode())
     if bench.method.checkpoint:
         status = Path(bench.method.checkpoint).stat()
         digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())

@@ -17,6 +17,8 @@ _WHAT_TO_CHANGE = {
     "fp32 hardly learns": "Raise --steps or the learning rate, or use an earlier checkpoint.",
     "runs are not repeatable": "Two runs on one seed got different weights or batches: draw "
     "from the global generators of torch, numpy or random, or seed your own.",
+    "the seeds disagree": "Training is so chaotic that luck outweighs precision: raise --steps "
+    "and --val-batches, lower the learning rate, or raise --tolerance.",
     "fp32: out of memory": "The batch cannot be split to fit; tune with a smaller one.",
 }
 

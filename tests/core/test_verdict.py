@@ -27,7 +27,8 @@ def test_the_gap_is_a_share_of_what_fp32_learned():
 @pytest.mark.parametrize(
     ("by", "status", "borderline"),
     [
-        (-0.5, "passed", False),
+        (-0.03, "passed", False),
+        (-0.5, "passed", True),
         (0.009, "passed", False),
         (0.012, "failed", True),
         (0.2, "failed", False),
@@ -54,6 +55,11 @@ def test_the_mean_of_the_seeds_decides():
 )
 def test_without_clear_learning_even_an_identical_run_is_inconclusive(losses):
     assert judge([behind(0.0, losses)], Limits()).status == "inconclusive"
+
+
+def test_a_lucky_seed_cannot_carry_a_pass():
+    assert judge([behind(-0.26), behind(0.1), behind(0.12)], Limits()).status == "inconclusive"
+    assert judge([behind(-0.26), behind(-0.2), behind(-0.1)], Limits()).status == "passed"
 
 
 def test_a_loss_that_falls_only_because_statistics_settle_is_no_learning():

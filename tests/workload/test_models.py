@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import autoprec
 from autoprec.core.errors import AutoprecError
 from autoprec.core.verdict import Limits, Pair, judge
 
@@ -192,3 +193,9 @@ def test_a_class_can_be_build_model_and_its_loading_bar_shows_once(job, capsys):
 
 def test_lazy_modules_tune_for_an_emulated_gpu(tune):
     assert tune(LAZY).status == "recommended"
+
+
+def test_a_lazy_module_can_be_sent_to_cuda(model_file):
+    model = model_file("def build_model(): return nn.LazyLinear(4).cuda()")
+    result = autoprec.diagnose(model, target="t4", precision="fp16", steps=6, progress=False)
+    assert result.status == "healthy"
