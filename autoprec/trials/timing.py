@@ -29,6 +29,7 @@ _GPU_WARM_UP_STEPS = 5
 _CLOCK_TICK = 1 / 64 if sys.platform == "win32" else 1e-6  # of process time
 _BLOCK_SECONDS = max(0.02, 10 * _CLOCK_TICK)
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_OF_ROUNDS = 5, 15, 2.0
+_NOISY_INTERVAL, _SECONDS_IF_NOISY = 1.05, 20.0
 
 
 class Stopwatch:
@@ -183,16 +184,24 @@ class Time(Task[Timing]):
             return first.replace(speedup=impression)
         slower = max(other_seconds, first.step_ms / 1000)
         steps = math.ceil(_BLOCK_SECONDS / slower)
-        rounds = min(
-            max(_FEWEST_ROUNDS, int(_SECONDS_OF_ROUNDS / (4 * steps * slower))), _MOST_ROUNDS
-        )
-        own_times, ratios = [], []
-        for index in range(rounds):
-            a, b, b_again, a_again = (side.time(steps, index) for side in (other, own, own, other))
+        own_times: list[float] = []
+        ratios: list[float] = []
+        while not _enough(ratios, seconds_per_round=4 * steps * slower):
+            turns = (other, own, own, other)
+            a, b, b_again, a_again = (side.time(steps, len(ratios)) for side in turns)
             own_times += [b, b_again]
             ratios.append((a + a_again) / (b + b_again))
         speedup, interval = ratio_with_interval(ratios)
         return first.replace(step_ms=1000 * median(own_times), speedup=speedup, interval=interval)
+
+
+def _enough(ratios: list[float], seconds_per_round: float) -> bool:
+    """Short steps get every round. Long ones get more than the fewest only if they are noisy."""
+    if not _FEWEST_ROUNDS <= len(ratios) < _MOST_ROUNDS:
+        return len(ratios) >= _MOST_ROUNDS
+    ratio, (_, high) = ratio_with_interval(ratios)
+    seconds = _SECONDS_IF_NOISY if high / ratio > _NOISY_INTERVAL else _SECONDS_OF_ROUNDS
+    return len(ratios) * seconds_per_round >= seconds
 
 
 def ratio_with_interval(ratios: list[float]) -> tuple[float, tuple[float, float]]:
