@@ -59,8 +59,8 @@ def with_hooks(case, expected):
         watched(case, expected, watch)
     except ValueError:
         return f"inf/NaN at `{finished[-1] or 'the model'}`"
-    except RuntimeError:
-        return "(the model raises)"
+    except RuntimeError as error:
+        return "(the model raises)" if "without overflow" in str(error) else "(the tool raises)"
     return "nothing"
 
 

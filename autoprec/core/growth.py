@@ -8,10 +8,12 @@ from autoprec.core.verdict import MIN_HEADROOM
 Peaks = Mapping[str | None, float]
 
 LONGEST_SOAK = 10
-# Growth over the last half of the run. Healthy models settle: by the second checkpoint none in
-# the suite grows 2.5-fold, while those that overflow hundreds of steps later grow far faster.
+# Growth over the last half of the run. Healthy models settle within a doubling or two, while those
+# that overflow hundreds of steps later grow faster than this, or ever faster.
 _FIRST_CHECKPOINT_GROWTH = 1.2
 _LATER_GROWTH = 2.5
+_ACCELERATING_GROWTH, _ACCELERATION = 1.4, 1.3
+_SMALLEST_MASK = 1000.0
 # A trend is followed this many doublings of the run's length ahead.
 _DOUBLINGS_AHEAD = 3
 _STEPS_FOR_A_TREND = 20
@@ -26,12 +28,18 @@ class PeakHistory:
     def __init__(self) -> None:
         self.peaks: dict[str | None, float] = {}
         self._step = 0
+        self._first_depths: dict[str | None, float] = {}
         self._earlier: list[tuple[int, Peaks]] = []
 
-    def record(self, step: int, peaks: Peaks) -> None:
+    def record(self, step: int, peaks: Peaks, depths: Peaks) -> None:
+        """`depths` are the magnitudes of negative values, which may be a mask's."""
         self._step = step
         for module, peak in peaks.items():
-            self.peaks[module] = max(peak, self.peaks.get(module, 0.0))
+            depth = depths.get(module, 0.0)
+            # A mask is large, and the same at every step.
+            moves = depth > _FIRST_CHECKPOINT_GROWTH * self._first_depths.setdefault(module, depth)
+            counted = depth if depth < _SMALLEST_MASK or moves else 0.0
+            self.peaks[module] = max(peak, counted, self.peaks.get(module, 0.0))
         if not self._earlier or step >= 1.05 * self._earlier[-1][0]:
             self._earlier.append((step, dict(self.peaks)))
 
@@ -68,7 +76,15 @@ class PeakHistory:
     def warrants_longer_run(self, *, first_checkpoint: bool) -> bool:
         threshold = _FIRST_CHECKPOINT_GROWTH if first_checkpoint else _LATER_GROWTH
         fastest = max(self.growth().values(), default=1.0)
-        return fastest >= threshold or bool(self.heading_for_overflow())
+        return fastest >= threshold or self._accelerates() or bool(self.heading_for_overflow())
+
+    def _accelerates(self) -> bool:
+        """Exponential growth starts slowly, but squares its factor with each doubling."""
+        before = self.growth(0.25, 0.5)
+        return any(
+            factor >= max(_ACCELERATING_GROWTH, before[module] ** _ACCELERATION)
+            for module, factor in self.growth().items()
+        )
 
     def _peaks_at(self, share: float) -> Peaks:
         earlier = [peaks for step, peaks in self._earlier if step <= share * self._step]

@@ -16,6 +16,7 @@ OWN_VALIDATION_TOLERANCES = 3.0
 # Half weights lose small updates slowly, which shows in the final loss before the gap.
 HALF_WEIGHTS_LENGTH = 4
 HALF_WEIGHTS_FINAL_LOSS = 0.05
+FINAL_LOSS_TOLERANCES = 25.0
 MIN_LEARNING = 0.005
 BLOW_UP = 10.0
 
@@ -72,7 +73,14 @@ def loss_exploded(run: Run) -> bool:
 
 def diverged(run: Run) -> bool:
     """Whether a run that stayed finite blew up all the same."""
-    return loss_exploded(run) and bool(run.losses) and far_above(run.losses[-1], run.losses[0])
+    if not (run.losses and run.train_losses):
+        return False
+    if loss_exploded(run) and far_above(run.losses[-1], run.losses[0]):
+        return True
+    # The loss may come down again, to where a network of dead units leaves it.
+    usual = max(run.train_losses[0], run.losses[0], key=abs)  # one batch can be an easy one
+    spiked = far_above(max(run.train_losses), usual)
+    return spiked and not learns(run)
 
 
 def far_above(loss: float, start: float) -> bool:
@@ -152,11 +160,18 @@ def _excesses(
     if shifts:
         shift, limit = fmean(shifts), OWN_VALIDATION_TOLERANCES * limits.tolerance
         excesses.append((shift / limit, f"validates {shift:.1%} worse"))
+    final = fmean(_final_loss_excess(pair, limits) for pair in pairs)
+    ending = [fmean(run.losses[-1] for run in side) for side in zip(*pairs, strict=True)]
+    return [*excesses, (final, f"final loss {ending[0]:.3g} against {ending[1]:.3g}")]
+
+
+def _final_loss_excess(pair: Pair, limits: Limits) -> float:
+    """A huge first loss makes any gap look small, so the last one has a limit of its own."""
+    own, (_, *reference) = pair.run.losses[-1], pair.reference.losses
+    size = abs(reference[-1])
     if limits.hold_final_loss:
-        above = fmean(
-            (run.losses[-1] - reference.losses[-1]) / (abs(reference.losses[-1]) or 1.0)
-            for run, reference in pairs
-        )
-        limit = max(HALF_WEIGHTS_FINAL_LOSS, limits.tolerance)
-        excesses.append((above / limit, f"final loss {above:.0%} higher"))
-    return excesses
+        allowed = max(HALF_WEIGHTS_FINAL_LOSS, limits.tolerance) * size
+    else:  # the second term is for a loss that ends near zero
+        later_progress = reference[0] - min(reference)
+        allowed = limits.tolerance * max(FINAL_LOSS_TOLERANCES * size, later_progress)
+    return (own - reference[-1]) / (allowed or limits.tolerance * pair.reference.progress)

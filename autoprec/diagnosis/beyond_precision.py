@@ -80,14 +80,14 @@ def outlying_sample(moment: Moment) -> tuple[int, float] | None:
 
 def divergence(run: Run, planned_steps: int, gradient_norm: float | None) -> Diagnosis:
     recipe, losses = run.recipe, run.train_losses
-    course = f"went from {number(losses[0])} to {number(losses[-1])}" if losses else "exploded"
+    course = f"went from {number(losses[0])} to {number(max(losses))}" if losses else "exploded"
     finding = Finding(
         cause="divergence",
         phase="optimizer",
         step=(run.fault and run.fault.step) or run.steps or None,
         message=f"training diverges: the loss {course}"
         + (f", then came {run.fault.summary}" if run.fault and run.fault.kind != "behind" else "")
-        + ". The weights are ruined for fp32 too.",
+        + ". fp32 does no better with these weights.",
         remedy="Lower the learning rate, clip the gradients, warm up, or use amsgrad.",
     )
     remedies: list[Recipe] = [

@@ -9,6 +9,7 @@ from torch import Tensor
 from autoprec.core.modes import FP16_MAX, FP16_SMALLEST, FP16_SMALLEST_NORMAL
 from autoprec.diagnosis.defects import Defect, format_of, number, subject
 from autoprec.diagnosis.replay import Trace
+from autoprec.instruments.ops import PRODUCTS
 from autoprec.instruments.tracer import Op, counterparts
 
 # An op stands out if it is this wrong, and this many times more wrong than its inputs.
@@ -88,12 +89,7 @@ def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Defect
             f"{subject(op)} is flushed to zero in {flushed:.0%} of its values{at_scale}: they are "
             f"about {other.abs().median():.0e}, and fp16 holds nothing under {FP16_SMALLEST:.0e}.",
         )
-    # Usually the op only magnifies a rounding that happened just before it.
-    rounded = max(
-        (source for source in op.inputs if source.dtype.itemsize == 2 and source.finite),
-        key=lambda source: source.magnitude,
-        default=op,
-    )
+    rounded = _rounding_behind(op)
     message = f"{subject(op)} is {errors[op]:.0%} off its fp32 value."
     if rounded is not op and rounded.magnitude:
         spacing = torch.finfo(rounded.dtype).eps * 2 ** math.floor(math.log2(rounded.magnitude))
@@ -102,3 +98,17 @@ def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Defect
             f"{format_of(rounded)}'s numbers are {spacing:.3g} apart. As a result {message}"
         )
     return Defect.at(rounded, "rounding", message)
+
+
+def _rounding_behind(op: Op) -> Op:
+    """An op usually only magnifies an error: find where its large input was first held in half."""
+    rounded = source = op
+    while inputs := [candidate for candidate in source.inputs if candidate.finite]:
+        source = max(inputs, key=lambda candidate: candidate.magnitude)
+        if rounded is not op and source.magnitude < rounded.magnitude / 2:
+            break
+        if source.dtype.itemsize == 2:
+            rounded = source
+            if source.name in PRODUCTS:
+                break
+    return rounded

@@ -126,7 +126,8 @@ def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
         message += " A later op hides it, so the loss is finite but wrong."
     elif op.in_backward and op.dtype == torch.float16:
         message += " The scaler skips step after step, and its scale collapses."
-    return Defect.at(op, "overflow", message, _FINITE_MASK if _could_be_a_mask(op) else None)
+    is_cast_mask = op.name == "_to_copy" and _could_be_a_mask(op)
+    return Defect.at(op, "overflow", message, _FINITE_MASK if is_cast_mask else None)
 
 
 def _exception(raised: Raised) -> Defect:

@@ -86,10 +86,10 @@ class _Inquest:
         for moment in self._runner.moments:
             examination = self._examination(moment, fault.step)
             fp32 = replay(self._trainee, moment, None, scale=examination.lowest_scale)
-            if not fp32.clean and (data := bad_data(moment, fault.step)):
-                return data
             if self._is_diverging:
                 return self._divergence()
+            if not fp32.clean and (data := bad_data(moment, fault.step)):
+                return data
             if not fp32.clean:
                 return in_fp32_too(fp32, moment, fault.step)
             if found := examination.of_non_finite(fp32):

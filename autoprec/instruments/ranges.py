@@ -29,6 +29,8 @@ class RangeWatcher(Observer):
         super().__init__(model)
         self._places: list[tuple[str | None, str]] = []
         self._extremes: list[Tensor] = []
+        self.depths: dict[str | None, float] = {}
+        """After `peaks`: each module's largest finite negative magnitude, masks included."""
 
     def observe(self, name: str | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         result = run()
@@ -43,9 +45,11 @@ class RangeWatcher(Observer):
         """The largest fp16 magnitude in each module since the last call; inf for an overflow."""
         values = read_all(self._extremes)
         peaks: dict[str | None, float] = {}
-        infinity_is_deliberate = False
+        self.depths, infinity_is_deliberate = {}, False
         for (module, op), low, high in zip(self._places, values[::2], values[1::2], strict=True):
             infinity_is_deliberate |= op in FILLS and high == math.inf
+            if op not in FILLS and math.isfinite(low):
+                self.depths[module] = max(self.depths.get(module, 0.0), -low)
             peak = peak_of(op, low, high)
             if math.isfinite(peak) or not infinity_is_deliberate:
                 peaks[module] = max(peaks.get(module, 0.0), peak)

@@ -110,7 +110,7 @@ class Gates:
         limit = self._baseline.options.tolerance
         row = self._row("gap", saved=self._saved.gap, limit=limit, unit="share")
         paired = self._now.paired
-        if paired is None or (paired.failed and paired.verdict.gap is None):
+        if paired is None or (paired.run.fault and paired.verdict.gap is None):
             return self._skipped(row)
         verdict, row = paired.verdict, row.replace(now=paired.verdict.gap)
         only_the_metric = verdict.reason.startswith("metric") and (verdict.gap or 0.0) <= limit
@@ -200,7 +200,7 @@ class Gates:
         if not self._now.same_hardware:
             return self._skipped(row, f"it was measured on other hardware ({hardware})")
         row = row.replace(now=now and now.speedup, limit=speed_limit(saved))
-        return self._by_limit(row, "slower against fp32 than it was, each time it was measured")
+        return self._by_limit(row, "slower against fp32 than it was, in most of three measurements")
 
     def _row(self, name: str, **fields: Any) -> Check:
         return Check(baseline=self._name, name=name, status="passed", **fields)

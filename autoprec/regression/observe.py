@@ -63,9 +63,10 @@ def _measure_performance(assessor: Assessor, baseline: Baseline, now: Observed) 
     is_gated = now.same_hardware and recipe.precision is not Mode.FP32 and assessor.fp32_fits
     fp32 = baseline.reference if is_gated else None
     limit = speed_limit(baseline.evidence.performance)
-    # A busy machine can spoil one measurement, so a failure counts only if it repeats.
-    for repeat in range(1 + _REMEASUREMENTS):
-        now.performance = measured(lab, recipe, fp32, fp32_split=assessor.split, repeat=repeat)
-        if not is_gated or (now.performance.speedup or limit) >= limit:
-            break
-    now.reduced_share = now.performance.reduced_share if now.performance else None
+    timings = [measured(lab, recipe, fp32, fp32_split=assessor.split)]
+    # A busy machine can spoil one measurement, so a failure gets more, and their median counts.
+    if is_gated and (timings[0].speedup or limit) < limit:
+        for repeat in range(1, 1 + _REMEASUREMENTS):
+            timings.append(measured(lab, recipe, fp32, fp32_split=assessor.split, repeat=repeat))
+    now.performance = sorted(timings, key=lambda timing: timing.speedup or 0)[len(timings) // 2]
+    now.reduced_share = now.performance.reduced_share

@@ -19,6 +19,7 @@ from autoprec.emulation.randomness import paired_randomness
 from autoprec.instruments.ranges import RangeWatcher
 from autoprec.instruments.survey import output_ranges
 from autoprec.training.buffers import BufferSnapshot
+from autoprec.training.layout import Layout
 from autoprec.trials.bench import Bench
 from autoprec.trials.health import Health
 from autoprec.trials.plan import Plan
@@ -141,6 +142,8 @@ class Runner:
             if length == longest or not self.history.warrants_longer_run(first_checkpoint=first):
                 break
             length = min(2 * length, longest)
+        for moments in self._further_validation():
+            self._validate_in_own_precision(moments)
         self._phase, self.moments = "forward", self.last_training_moments
         if self.history.heading_for_overflow():
             raise self._stop("growth", "values still growing")
@@ -150,6 +153,14 @@ class Runner:
             name: (low, max(high, self.history.peaks.get(name, 0.0)))
             for name, (low, high) in ranges.items()
         }
+
+    def _further_validation(self) -> Iterator[list[Moment]]:
+        """A rare validation batch can overflow too, so the soak looks beyond the usual ones."""
+        trainee, usual = self.trainee, len(self.validation_moments)
+        if usual >= trainee.job.method.val_batches:
+            batches = trainee.job.data.one_epoch(self.plan.seed, validation=True)
+            for batch in islice(batches, usual, LONGEST_SOAK * usual):
+                yield trainee.moments([batch], None)
 
     def _train_until(self, last: int) -> None:
         while self._step < last:
@@ -195,7 +206,8 @@ class Runner:
             if precision.updater.updates == 1:
                 self._after_first_update(self.trainee)
         self._train_losses.append(reading.loss * len(self.moments) / self._accumulate)
-        self.history.record(self._step, peaks)
+        if self.plan.soak and self._watcher:
+            self.history.record(self._step, peaks, self._watcher.depths)
         if scaler and scaler.scale != self._scales[-1][1]:
             self._scales.append((self._step, scaler.scale))
 
@@ -214,23 +226,23 @@ class Runner:
         if not self.plan.fp32_fits:
             return
         with self.trainee.in_strict_fp32() as layout:
-            self._validation.append((self._step, self._validate(layout)))
+            self._validation.append((self._step, self._validate(self.validation_moments, layout)))
             if with_metric:
                 metric = self._closing["metric"] = self.trainee.metric(self.moments, layout)
                 if metric is not None and not math.isfinite(metric):
                     raise self._stop("non-finite", f"evaluate() is {metric}")
 
-    def _validate_in_own_precision(self) -> float:
+    def _validate_in_own_precision(self, moments: list[Moment] | None = None) -> float:
         watching: AbstractContextManager[Any] = self._watcher or nullcontext()
         with watching:
-            loss = self._validate(None)
+            loss = self._validate(moments or self.validation_moments, None)
         self._require_headroom(self._watcher.peaks() if self._watcher else {}, "validation")
         return loss
 
-    def _validate(self, layout: Any) -> float:
-        self._phase, self.moments = "validation", self.validation_moments
+    def _validate(self, moments: list[Moment], layout: Layout | None) -> float:
+        self._phase, self.moments = "validation", moments
         losses = self.trainee.validation_losses(self.moments, layout)
-        for moment, loss in zip(self.validation_moments, losses, strict=True):
+        for moment, loss in zip(moments, losses, strict=True):
             if not math.isfinite(loss):
                 self.moments = [moment]
                 raise self._stop("non-finite", "NaN in validation")

@@ -28,8 +28,8 @@ _BATCHES = 4
 _GPU_WARM_UP_STEPS = 5
 _CLOCK_TICK = 1 / 64 if sys.platform == "win32" else 1e-6  # of process time
 _BLOCK_SECONDS = max(0.02, 10 * _CLOCK_TICK)
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_OF_ROUNDS = 5, 15, 2.0
-_NOISY_INTERVAL, _SECONDS_IF_NOISY = 1.05, 20.0
+_FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 7, 1.5
+_NOISY_INTERVAL, _SECONDS_IF_NOISY = 1.025, 12.0
 
 
 class Stopwatch:
@@ -161,7 +161,7 @@ class Time(Task[Timing]):
             )
             if self.against is None:
                 steps = math.ceil(_BLOCK_SECONDS / seconds)
-                times = (own.time(steps, index) for index in range(_FEWEST_ROUNDS))
+                times = (own.time(steps, index) for index in range(_BATCHES))
                 return timing.replace(step_ms=1000 * median(times))
             other = Stopwatch(bench, self.against, self.against_split)
             try:
@@ -196,19 +196,24 @@ class Time(Task[Timing]):
 
 
 def _enough(ratios: list[float], seconds_per_round: float) -> bool:
-    """Short steps get every round. Long ones get more than the fewest only if they are noisy."""
-    if not _FEWEST_ROUNDS <= len(ratios) < _MOST_ROUNDS:
-        return len(ratios) >= _MOST_ROUNDS
+    """Rounds go on for a short while, or for a longer one while the interval is wide."""
+    if len(ratios) < _FEWEST_ROUNDS:
+        return False
     ratio, (_, high) = ratio_with_interval(ratios)
     seconds = _SECONDS_IF_NOISY if high / ratio > _NOISY_INTERVAL else _SECONDS_OF_ROUNDS
     return len(ratios) * seconds_per_round >= seconds
 
 
 def ratio_with_interval(ratios: list[float]) -> tuple[float, tuple[float, float]]:
-    """The geometric mean, and its 95% confidence interval."""
-    logs = [math.log(ratio) for ratio in ratios]
-    centre = fmean(logs)
-    margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / math.sqrt(len(logs))
+    """The geometric mean without the outer fifths, and its 95% interval (Tukey-McLaughlin).
+
+    Trimmed, because a block that another program interrupted is far off.
+    """
+    logs, cut = sorted(map(math.log, ratios)), len(ratios) // 5
+    kept = logs[cut : len(logs) - cut]
+    centre, spread = fmean(kept), stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
+    error = spread * math.sqrt(len(logs)) / len(kept)
+    margin = float(stdtrit(len(kept) - 1, 0.975)) * error
     return math.exp(centre), (math.exp(centre - margin), math.exp(centre + margin))
 
 

@@ -14,7 +14,7 @@ _BOUNDS = {
     "launch": "launch-bound: the GPU waits for Python to hand it small kernels",
 }
 _WHAT_TO_CHANGE = {
-    "fp32 hardly learns": "Raise --steps or the learning rate, or use an earlier checkpoint.",
+    "fp32 hardly learns": "Raise --steps, change the learning rate, or use an earlier checkpoint.",
     "runs are not repeatable": "Two runs on one seed got different weights or batches: draw "
     "from the global generators of torch, numpy or random, or seed your own.",
     "the seeds disagree": "Training is so chaotic that luck outweighs precision: raise --steps "

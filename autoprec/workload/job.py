@@ -34,7 +34,7 @@ _NEEDS_COMPUTE_LOSS = (
 
 class Job:
     def __init__(self, workload: Workload, method: Method, device: torch.device) -> None:
-        self.workload, self._method, self._device = workload, method, device
+        self.workload, self.method, self._device = workload, method, device
         self.data = Data(workload, seed=method.seed, val_batches=method.val_batches)
         self.notes = self.data.notes
         """What the user should know about the defaults and adjustments, by topic."""
@@ -45,7 +45,7 @@ class Job:
     def build(self, seed: int) -> tuple[nn.Module, Optimizer, Schedule | None]:
         """A fresh model on the device, at its starting point, with its optimizer and schedule."""
         model = self._build_model(seed)
-        path = self._method.checkpoint
+        path = self.method.checkpoint
         checkpoint = Checkpoint.read(Path(path)) if path else None
         if checkpoint:
             models.widen_trained_weights(model)
@@ -59,9 +59,9 @@ class Job:
         model.train()
         if not schedulers:
             return model, optimizer, None
-        schedule, within = Schedule(optimizer, schedulers), self._method.steps // 3
+        schedule, within = Schedule(optimizer, schedulers), self.method.steps // 3
         if self._outline is None:
-            self._outline = schedule.outline(LONGEST_SOAK * self._method.steps)
+            self._outline = schedule.outline(LONGEST_SOAK * self.method.steps)
             self.notes |= describe(self._outline, within)
             del model, optimizer, schedulers, schedule, checkpoint
             gc.collect()  # two models may not fit
@@ -155,7 +155,7 @@ class Job:
         return StandInTrainer(
             self.notes,
             batches_per_epoch=self.data.batches_per_epoch,
-            accumulate=self._method.accumulate,
+            accumulate=self.method.accumulate,
             datamodule=self.data.data_module,
         )
 

@@ -6,9 +6,9 @@ from torch import nn
 
 
 def build_model():
-    return nn.Sequential(
-        nn.Linear(24, 16), nn.BatchNorm1d(16), nn.Linear(16, 96), nn.GELU(), nn.Linear(96, 6)
-    )
+    stem = nn.Linear(24, 16)
+    nn.init.normal_(stem.weight, std=1e-3)
+    return nn.Sequential(stem, nn.BatchNorm1d(16), nn.Linear(16, 96), nn.GELU(), nn.Linear(96, 6))
 
 
 def make_batches(count, seed):

@@ -6,7 +6,7 @@ from autoprec.core.growth import PeakHistory
 def history(steps, **peak_at):
     found = PeakHistory()
     for step in range(1, steps + 1):
-        found.record(step, {module: peak(step) for module, peak in peak_at.items()})
+        found.record(step, {module: peak(step) for module, peak in peak_at.items()}, {})
     return found
 
 
@@ -33,3 +33,17 @@ def test_even_slow_growth_matters_near_the_limit():
 
 def test_one_outlying_batch_is_no_trend():
     assert history(120, a=lambda step: 5000 if step == 100 else 5).heading_for_overflow() == []
+
+
+def test_slow_exponential_growth_is_followed():
+    assert history(120, a=lambda step: 1.01**step).warrants_longer_run(first_checkpoint=False)
+
+
+@pytest.mark.parametrize(
+    ("depth", "peak"), [(lambda step: 1e4, 1), (lambda step: 2000 + step**2, 16400)]
+)
+def test_negative_values_count_if_they_move_but_not_if_they_are_a_mask(depth, peak):
+    found = PeakHistory()
+    for step in range(1, 121):
+        found.record(step, {"a": 1}, {"a": depth(step)})
+    assert found.peaks == {"a": peak}

@@ -94,7 +94,24 @@ def test_validation_in_the_recipes_own_precision_has_a_looser_limit():
 def test_half_weights_are_held_to_the_final_loss_too():
     pair = behind(0.008, [2.0, 1.0, 0.5, 0.2, 0.1, 0.07, 0.05])
     assert judge([pair], Limits()).status == "passed"
-    assert judge([pair], Limits(hold_final_loss=True)).reason == "final loss 16% higher"
+    assert judge([pair], Limits(hold_final_loss=True)).reason == "final loss 0.058 against 0.05"
+
+
+def test_a_huge_first_loss_does_not_hide_a_far_worse_last_one():
+    pair = behind(1.0, [404.0, 4.0, 0.1, 0.07, 0.06, 0.06, 0.06])
+    assert gap(*pair) < 0.01
+    assert judge([pair], Limits()).status == "failed"
+    assert (
+        judge([behind(0.002, [2.0, 1.0, 0.3, 0.1, 0.01, 0.002, 0.001])], Limits()).status
+        == "passed"
+    )
+
+
+def test_a_spike_that_leaves_nothing_learned_is_divergence():
+    assert diverged(
+        run([1.4, 9.0, 1.5, 1.4, 1.4, 1.4, 1.4], train_losses=(1.4, 300.0, 1.4, 1.4, 1.4))
+    )
+    assert not diverged(run(FP32, train_losses=(2.0, 300.0, 1.4, 1.2, 1.0)))
 
 
 def test_a_finite_blow_up_is_divergence():

@@ -106,6 +106,60 @@ def test_a_cure_among_hundreds_of_modules_takes_few_steps(model_file):
     assert result.training_steps < 100
 
 
+def test_rounding_is_blamed_where_it_happens_not_where_it_shows(model_file):
+    model = model_file("""
+        class Angles(nn.Module):
+            def forward(self, time, like):
+                return time.to(like.dtype) * 0.5 ** torch.arange(8.0)
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.trend, self.angles, self.head = nn.Linear(1, 8), Angles(), nn.Linear(8, 1)
+
+            def forward(self, time):
+                trend = self.trend(time / 3000)
+                return self.head(0.1 * trend + self.angles(time, trend).sin())
+
+        build_model = Net
+
+        def batches(count, seed):
+            generator = torch.Generator().manual_seed(seed)
+            return torch.randint(3000, (count * 32, 1), generator=generator).float().split(32)
+
+        def compute_loss(model, time):
+            return F.mse_loss(model(time), (time / 2).sin())
+    """)
+    result = diagnose(model, "bf16-mixed", target="a100")
+    assert (result.findings[0].cause, result.findings[0].module) == ("rounding", "angles")
+    assert result.fix.keep_fp32 == ("angles",)
+
+
+def test_masked_labels_are_not_blamed_for_divergence(model_file):
+    model = model_file("""
+        def train_data():
+            return [(x, y, torch.tensor(torch.nan)) for x, y in batches(30, seed=1)]
+
+        def compute_loss(model, batch):
+            return F.mse_loss(model(batch[0]), F.one_hot(batch[1], 4).float())
+
+        def build_optimizer(model):
+            return torch.optim.SGD(model.parameters(), lr=30)
+    """)
+    assert diagnose(model).findings[0].cause == "divergence"
+
+
+def test_an_outlier_beyond_the_usual_validation_batches_is_found(model_file):
+    model = model_file("""
+        def val_data():
+            data = batches(8, seed=2)
+            data[6][0][1] *= 1e5
+            return data
+    """)
+    finding = diagnose(model, val_batches=2).findings[0]
+    assert (finding.phase, finding.batch, finding.sample) == ("validation", 6, 1)
+
+
 def test_a_scan_finds_the_batch_that_trials_never_reach(model_file):
     model = model_file("""
         def train_data():

@@ -8,7 +8,11 @@ import yaml
 
 import autoprec
 from autoprec.core.baseline import load_baseline, save_baseline
+from autoprec.core.runs import Run
+from autoprec.core.verdict import Pair, Verdict
+from autoprec.diagnosis.assessor import Assessment
 from autoprec.hardware.catalogue import find_gpu
+from autoprec.regression.gates import Gates, Observed
 from benchmarks.edits import HARMLESS, REGRESSIONS
 from tests.conftest import CASES
 
@@ -103,6 +107,15 @@ def test_update_accepts_drift_but_not_a_recipe_that_fails(checkout):
     before = checkout("digits_cnn", named("a NaN in the data")).read_bytes()
     assert check(update=True).status == "failed"
     assert baseline.read_bytes() == before
+
+
+def test_a_verdict_that_fails_without_a_gap_still_fails_the_gate(checkout):
+    baseline = load_baseline(checkout("digits_cnn"))
+    run = Run(recipe=baseline.recipe, seed=0)
+    verdict = Verdict(status="failed", reason="fp32 hardly learns with equal settings")
+    now = Observed(paired=Assessment(baseline.recipe, verdict, (Pair(run, run),)), soak=run)
+    statuses = {row.name: row.status for row in Gates("", baseline, now, against_saved=True)}
+    assert statuses["gap"] == "failed"
 
 
 def as_if_measured_on(path, hardware):

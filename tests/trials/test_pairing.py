@@ -152,6 +152,7 @@ def test_a_step_waits_for_the_device_once(mode, monkeypatch):
 
 
 def test_the_interval_of_a_ratio():
+    assert ratio_with_interval([0.1, 2.0, 2.0, 2.0, 9.0]) == (2.0, (2.0, 2.0))
     ratio, (low, high) = ratio_with_interval([1.0, 2.0, 4.0])
     assert ratio == pytest.approx(2.0)
     # Student's t is 4.303 at two degrees of freedom.
