@@ -130,7 +130,9 @@ def copy_to(batch: Any, device: torch.device) -> Any:
     """A private copy on the device, so that code which edits a batch cannot spoil the next run."""
 
     def tensor(value: Tensor) -> Tensor:
-        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
+        # A blocking copy to a GPU would wait for the last step's update.
+        own = value.detach().to(device, non_blocking=device.type == "cuda", copy=True)
+        return own.requires_grad_(value.requires_grad)
 
     def opaque(value: Any) -> Any:
         if isinstance(value, np.ndarray):
