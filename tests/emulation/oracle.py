@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -154,5 +155,7 @@ def _answers(half: torch.dtype) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    torch.backends.cudnn.enabled = False  # choosing its kernels would ask the driver
-    json.dump({name: _answers(half) for name, half in HALVES.items()}, sys.stdout)
+    # Choosing a cuDNN or fused attention kernel would ask the driver. Autocast comes before that.
+    torch.backends.cudnn.enabled = False
+    with sdpa_kernel(SDPBackend.MATH):
+        json.dump({name: _answers(half) for name, half in HALVES.items()}, sys.stdout)

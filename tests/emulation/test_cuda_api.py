@@ -81,7 +81,9 @@ def test_other_arguments_keep_their_meaning():
 
 
 @in_a_model_file
-def test_cuda_as_the_default_device():
+def test_cuda_as_the_default_device(monkeypatch):
+    # In torch 2.9, unsetting the default leaves state on which `get_default_device` raises.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", type(torch._GLOBAL_DEVICE_CONTEXT)())
     with torch.device("cuda"):
         assert nn.Linear(2, 2).weight.is_cpu
     torch.set_default_device("cuda")
