@@ -1,7 +1,7 @@
 """How near a forward pass comes to the fp16 limit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class RangeWatcher(Observer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._places: list[tuple[str | None, str]] = []
-        self._extremes: list[Tensor] = []
+        self.unread: list[Tensor] = []
         self.depths: dict[str | None, float] = {}
         """After `peaks`: each module's largest finite negative magnitude, masks included."""
 
@@ -38,12 +38,15 @@ class RangeWatcher(Observer):
         tensor = next(tensors_of(result), None) if name else None
         if name and tensor is not None and tensor.dtype == torch.float16:
             self._places.append((self.modules.current, name))
-            self._extremes += extremes(tensor)
+            self.unread += extremes(tensor)
         return result
 
-    def peaks(self) -> dict[str | None, float]:
-        """The largest fp16 magnitude in each module since the last call; inf for an overflow."""
-        values = read_all(self._extremes)
+    def peaks(self, values: Sequence[float] = ()) -> dict[str | None, float]:
+        """The largest fp16 magnitude in each module since the last call; inf for an overflow.
+
+        A caller that has already read `unread` back passes its `values`.
+        """
+        values = values or read_all(self.unread)
         peaks: dict[str | None, float] = {}
         self.depths, infinity_is_deliberate = {}, False
         for (module, op), low, high in zip(self._places, values[::2], values[1::2], strict=True):
@@ -53,5 +56,5 @@ class RangeWatcher(Observer):
             peak = peak_of(op, low, high)
             if math.isfinite(peak) or not infinity_is_deliberate:
                 peaks[module] = max(peaks.get(module, 0.0), peak)
-        self._places, self._extremes = [], []
+        self._places, self.unread = [], []
         return peaks

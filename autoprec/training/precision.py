@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe, RecipeLike, as_recipe
 from autoprec.instruments import bulk
+from autoprec.instruments.ops import read_all
 from autoprec.training.guard import Guard, Sentry
 from autoprec.training.layout import Layout
 from autoprec.training.scaler import Scaler
@@ -35,6 +36,7 @@ class Reading(NamedTuple):
 
     loss: float
     gradient_norm: float
+    extras: tuple[float, ...]
 
     @property
     def finite(self) -> bool:
@@ -168,14 +170,15 @@ class Precision:
                 bulk.multiply_(gradients, 1 / self.loss_scale)
             self._unscaled = True
 
-    def read(self) -> Reading:
-        """The loss and the gradient norm: the step's only synchronisation with the device."""
+    def read(self, extras: Sequence[Tensor] = ()) -> Reading:
+        """The step's only synchronisation with the device. Other scalars can share it."""
         if self._reading is None:
             norm = self.gradient_norm()
             loss = torch.stack([loss.float().reshape(()) for loss in self._losses]).mean()
             if self.sentry:
                 loss = self.sentry.loss_of_all_ranks(loss)
-            self._reading = Reading(*torch.stack([loss, norm.to(loss.device)]).tolist())
+            values = read_all([loss, norm, *extras])
+            self._reading = Reading(values[0], values[1], tuple(values[2:]))
         return self._reading
 
     def update(self) -> None:
@@ -203,7 +206,8 @@ class Precision:
 
     def _accepts(self) -> bool:
         if self.sentry:
-            return self.sentry.accepts(*self.read())
+            reading = self.read()
+            return self.sentry.accepts(reading.loss, reading.gradient_norm)
         if self.scaler is None:
             return True
         finite = math.isfinite(self.read().gradient_norm)

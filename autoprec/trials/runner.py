@@ -20,6 +20,7 @@ from autoprec.instruments.ranges import RangeWatcher
 from autoprec.instruments.survey import output_ranges
 from autoprec.training.buffers import BufferSnapshot
 from autoprec.training.layout import Layout
+from autoprec.training.precision import Reading
 from autoprec.trials.bench import Bench
 from autoprec.trials.health import Health
 from autoprec.trials.plan import Plan
@@ -175,8 +176,7 @@ class Runner:
         self.moments = self.last_training_moments = self.trainee.moments(batches, self._step)
         self._buffers.take()
         while True:
-            peaks = self._forward_and_backward()
-            reading = precision.read()
+            reading, peaks = self._forward_and_backward()
             if not math.isfinite(reading.loss):
                 self._require_finite_weights()
                 self._phase = "forward"
@@ -211,7 +211,7 @@ class Runner:
         if scaler and scaler.scale != self._scales[-1][1]:
             self._scales.append((self._step, scaler.scale))
 
-    def _forward_and_backward(self) -> Peaks:
+    def _forward_and_backward(self) -> tuple[Reading, Peaks]:
         watcher = self._watcher if self.plan.soak or self._step == 1 else None
         for moment in self.moments:
             self._phase = "forward"
@@ -220,7 +220,8 @@ class Runner:
                 loss = self.trainee.loss(batch)
             self._phase = "backward"
             self.trainee.backward(loss, share=self._accumulate / len(self.moments))
-        return watcher.peaks() if watcher else {}
+        reading = self._precision.read(watcher.unread if watcher else ())
+        return reading, watcher.peaks(reading.extras) if watcher else {}
 
     def _validate_in_fp32(self, *, with_metric: bool = False) -> None:
         if not self.plan.fp32_fits:

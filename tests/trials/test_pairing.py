@@ -123,7 +123,8 @@ class Syncs(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16-mixed", "fp16-master"])
-def test_a_step_waits_for_the_device_once(mode, monkeypatch):
+@pytest.mark.parametrize("soak", [False, True])
+def test_a_step_waits_for_the_device_once(mode, soak, monkeypatch):
     workload = Workload(
         build_model=lambda: torch.nn.Linear(4, 1),
         train_data=lambda: [torch.randn(8, 4)] * 5,
@@ -134,10 +135,8 @@ def test_a_step_waits_for_the_device_once(mode, monkeypatch):
     recipe = recipe.starting_at(8.0) if recipe.loss_scale else recipe
     bench = Bench(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
     with bench.lifetime:
-        runner = Runner(
-            bench.trainee(recipe, 0), Plan(recipe=recipe, seed=0, steps=6), 1, lambda _: None
-        )
-        runner.take_step()
+        plan = Plan(recipe=recipe, seed=0, steps=6, soak=soak)
+        runner = Runner(bench.trainee(recipe, 0), plan, 1, lambda _: None)
         syncs, tolist = Syncs(), torch.Tensor.tolist
 
         def counted_tolist(tensor):
@@ -149,6 +148,7 @@ def test_a_step_waits_for_the_device_once(mode, monkeypatch):
             for _ in range(4):
                 runner.take_step()
     assert syncs.count == 4
+    assert (runner.run.peak is not None) == (mode != "fp32")
 
 
 def test_the_interval_of_a_ratio():
