@@ -43,12 +43,12 @@ def warm_up() -> None:
 
 
 def environment() -> dict[str, str]:
-    defaults = {
-        # A vocabulary built from a set must be the same in every process, and after a resume.
-        "PYTHONHASHSEED": "0",
-        # Threads that spin while they wait made a step 30 times slower on a busy machine.
-        "OMP_WAIT_POLICY": "PASSIVE",
-    }
+    # A vocabulary built from a set must be the same in every process, and after a resume.
+    defaults = {"PYTHONHASHSEED": "0"}
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Threads that spin as long as usual make a step 30 times slower on a busy machine, and
+        # threads that sleep at once make it 1.5 times slower on an idle one.
+        defaults |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000"}
     return {**defaults, **os.environ}
 
 

@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.runs import Fault
 from autoprec.emulation.limits import unsupported_kernel
 from autoprec.trials.bench import Bench
+from autoprec.trials.heap import reusing_freed_memory
 from autoprec.trials.sources import ImportedSources
 from autoprec.workload.user_code import is_out_of_memory, one_line
 
@@ -36,8 +37,10 @@ def serve(connection: Connection) -> None:
         bench = Bench(setup, lambda passes: connection.send(("progress", passes)))
         sources = ImportedSources(Path(setup.model_path) if setup.model_path else None)
         while True:
-            kind, content = _attempt(connection.recv_bytes(), bench, sources)
-            gc.collect()  # the model is in reference cycles, and must go before the next is built
+            request = connection.recv_bytes()
+            with reusing_freed_memory() if setup.emulated else nullcontext():  # nothing is timed
+                kind, content = _attempt(request, bench, sources)
+                gc.collect()  # the model is in reference cycles, and must go before the next
             if torch.cuda.is_initialized():
                 # An error may have left the CUDA context unusable.
                 kind = "last answer" if kind == "answer" and bench.had_error else kind

@@ -8,6 +8,7 @@ import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
 
+from autoprec.trials.process import environment
 from tests.processes.support import outcome, psutil, tune, wait_until
 
 # Each forward pass logs its process, how many models are alive in it, and whether it is timed.
@@ -110,6 +111,13 @@ def plain_model():
 def test_every_process_orders_a_set_of_words_alike(model_file, project):
     tune(model_file("import sys; open('flag', 'w').write(str(sys.flags.hash_randomization))"))
     assert (project / "flag").read_text() == "0"
+
+
+def test_the_users_own_wait_policy_is_left_whole(monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)  # which would overrule it
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    assert environment()["OMP_WAIT_POLICY"] == "ACTIVE"
+    assert "GOMP_SPINCOUNT" not in environment()
 
 
 def test_the_study_opens_in_optuna(model_file):
