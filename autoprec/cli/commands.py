@@ -114,7 +114,8 @@ def probe(as_json: bool, **options: Any) -> int:
 @flags()
 def show(baseline: Path, framework: str, as_json: bool) -> int:
     """Print a baseline's table, and the code that applies its recipe."""
-    from autoprec.core.baseline import load_baseline
+    from autoprec.core.baseline import baseline_path, load_baseline
+    from autoprec.core.files import shown
     from autoprec.reporting.snippets import snippet
     from autoprec.reporting.text import baseline_text
 
@@ -122,7 +123,9 @@ def show(baseline: Path, framework: str, as_json: bool) -> int:
     code = snippet(saved.recipe, framework)
     if as_json:
         return _print({"status": "ok", **saved.to_dict(), "code": code})
-    return _print(f"{baseline_text(saved)}\n\nFor {framework}:\n\n{code.rstrip()}")
+    model = saved.model_path(baseline_path(baseline))
+    table = baseline_text(saved, shown(model) if model else None)
+    return _print(f"{table}\n\nFor {framework}:\n\n{code.rstrip()}")
 
 
 @autoprec.command()

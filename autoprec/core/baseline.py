@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from autoprec.core.devices import Hardware
-from autoprec.core.files import located, write_atomically
+from autoprec.core.errors import AutoprecError
+from autoprec.core.files import located, shown, write_atomically
 from autoprec.core.options import Method
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
@@ -57,6 +58,10 @@ class Baseline(Record):
 
 def baseline_path(path: Path) -> Path:
     """A baseline may be named by its folder."""
+    if path.suffix == ".py":
+        raise AutoprecError(
+            f"{shown(path)} is a model file; its baseline is in reports/ once it has been tuned"
+        )
     return path / FILE_NAME if path.is_dir() else path
 
 

@@ -19,6 +19,12 @@ def percent(share: float) -> str:
     return f"{round(share, 4) + 0.0:.2%}"  # adding zero drops the sign of -0.0
 
 
+def parameter_share(share: float) -> str:
+    if not share:
+        return "no parameters"
+    return f"{share:.1%} of the parameters" if share >= 0.001 else "under 0.1% of the parameters"
+
+
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 999.5:

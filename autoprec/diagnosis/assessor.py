@@ -41,6 +41,8 @@ class Assessment:
     recipe: Recipe
     verdict: Verdict
     pairs: tuple[Pair, ...]
+    twin_gap: float | None = None
+    """To fp32 with the recipe's optimizer changes, if it has any."""
 
     @property
     def failed(self) -> bool:
@@ -194,7 +196,7 @@ class Assessor:
         )
         limits = trials[0].plan.limits
         verdict = judge(pairs, limits)
-        twin = recipe.in_mode(Mode.FP32)
+        twin, twin_gap = recipe.in_mode(Mode.FP32), None
         if verdict.status == "passed" and twin != self.reference and recipe != twin:
             # A better learning rate or eps must not pay for damage that precision does.
             twins = [
@@ -204,7 +206,8 @@ class Assessor:
             if (against_twin := judge(twins, limits)).status != "passed":
                 reason = f"{against_twin.reason} with equal settings"
                 verdict = against_twin.replace(status="failed", reason=reason)
-        return Assessment(recipe, verdict, pairs)
+            twin_gap = against_twin.gap
+        return Assessment(recipe, verdict, pairs, twin_gap)
 
 
 def evidence_of(paired: Assessment, soak: Run, performance: Performance, seeds: int) -> Evidence:

@@ -13,6 +13,7 @@ from autoprec.core.modes import FP16_MAX
 from autoprec.core.recipe import Recipe
 from autoprec.core.runs import Diagnosis
 from autoprec.core.verdict import MIN_HEADROOM
+from autoprec.core.wording import parameter_share
 from autoprec.diagnosis.beyond_precision import outlying_sample, phase_of
 from autoprec.diagnosis.cure import Cure, Kept
 from autoprec.diagnosis.defects import Defect, number
@@ -116,7 +117,7 @@ class Examination:
         advice = []
         if kept:
             names = ", ".join(cure.in_model_order(kept))
-            advice.append(f"Keep {names} in fp32 ({cure.share(kept):.1%} of the parameters).")
+            advice.append(f"Keep {names} in fp32 ({parameter_share(cure.share(kept))}).")
         edit = defect.edit
         if not edit and not (kept and defect.module):
             edit = (

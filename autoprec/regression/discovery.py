@@ -22,14 +22,13 @@ def find_baselines(arguments: Sequence[Path]) -> list[Path | BrokenJob]:
 
 def _expand(path: Path) -> Iterator[Path | BrokenJob]:
     try:
-        if path.suffix == ".py":
-            raise AutoprecError(f"{shown(path)} is a model file; check takes a baseline or a suite")
+        baseline = baseline_path(path)
         jobs = load_suite(path, {}) if is_suite(path) else None
     except AutoprecError as error:
         yield BrokenJob(shown(path), str(error))
         return
     if jobs is None:
-        yield baseline_path(path)
+        yield baseline
     for job in jobs or ():
         try:
             yield from _baselines_of(job) if isinstance(job, Job) else [job]

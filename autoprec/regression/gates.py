@@ -85,8 +85,7 @@ class Gates:
         if mode is not Mode.FP32:
             yield self._reduced_share()
         yield self._memory()
-        if self._saved.fp32_learns:
-            yield self._learning()
+        yield self._learning()
         if mode is not Mode.FP32:
             yield self._speedup()
 
@@ -181,6 +180,8 @@ class Gates:
         saved = self._saved.fp32_initial_loss - self._saved.fp32_best_loss
         row = self._row("fp32-learning", saved=saved, bound="at least")
         reference = self._now.reference
+        if not self._saved.fp32_learns:
+            return self._skipped(row, "fp32 hardly learned when the baseline was saved")
         if reference is None or reference.fault:
             return self._skipped(row)
         # A loss that was merely rescaled has a limit rescaled with it.

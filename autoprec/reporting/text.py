@@ -34,7 +34,7 @@ def tune_text(result: TuneResult) -> str:
         _paragraph(result.summary),
         _list("Changed", result.changes),
         _list("Shown", result.shown),
-        _findings(result.findings),
+        _findings(result.findings, "Findings, from the trials that failed"),
         _list("Notes", result.notes),
         _list("Since the baseline that this replaces", result.replaced),
         "\n".join(f"{label + ':':<10}{path}" for label, path in files.items() if path),
@@ -52,7 +52,7 @@ def suite_text(result: SuiteResult) -> str:
     return f"\n\n{'=' * WIDTH}\n\n".join([*details, overview])
 
 
-def baseline_text(baseline: Baseline) -> str:
+def baseline_text(baseline: Baseline, model: str | None) -> str:
     evidence = baseline.evidence
     steps = max(evidence.paired_steps, evidence.soak_steps)
     shown = [f"Finite on {counted(evidence.seeds, 'seed')}, for up to {counted(steps, 'step')}."]
@@ -62,7 +62,7 @@ def baseline_text(baseline: Baseline) -> str:
             f"{evidence.final_loss:.4g} against fp32's {evidence.fp32_final_loss:.4g}."
         )
     return _sections(
-        _title(baseline.model or "A Python workload", baseline.hardware, baseline.numerics),
+        _title(model or "A Python workload", baseline.hardware, baseline.numerics),
         _candidates(baseline.candidates),
         _paragraph(baseline.summary),
         _list("Changed", baseline.changes),
@@ -166,10 +166,10 @@ def _table(headers: list[str], rows: list[list[str]], *, figures: bool = True) -
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _findings(findings: Sequence[Finding]) -> str:
+def _findings(findings: Sequence[Finding], title: str = "Findings") -> str:
     if not findings:
         return ""
-    lines = ["Findings:"]
+    lines = [f"{title}:"]
     for finding in findings[:_MOST_FINDINGS]:
         heading = " in ".join(filter(None, [finding.cause, finding.precision]))
         lines.append(_paragraph(": ".join(filter(None, [heading, finding.place])), "  - "))

@@ -4,7 +4,8 @@ from autoprec.core.findings import Finding
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.core.results import Performance
-from autoprec.core.wording import counted, percent, size, times
+from autoprec.core.verdict import learns
+from autoprec.core.wording import counted, parameter_share, percent, size, times
 from autoprec.tuning.contest import Contest
 from autoprec.tuning.ranking import NOISE, Contender
 
@@ -33,7 +34,10 @@ def recommendation(contest: Contest, winner: Contender) -> str:
     recipe = named(winner.recipe, lab.method.own_settings)
     assert performance is not None
     if winner.mode is Mode.FP32:
-        return f"Stay with {recipe}: {_why_fp32(contest, performance)}."
+        text = f"Stay with {recipe}: {_why_fp32(contest, performance)}."
+        if winner.confirmation and not learns(winner.confirmation.pairs[0].reference):
+            text += " But fp32 hardly learns in these trials, so `check` cannot guard its learning."
+        return text
     fp32 = contest.contenders[0].performance
     gains = [f"{times(performance.speedup)} the speed of fp32"] if performance.speedup else []
     if fp32:
@@ -94,7 +98,7 @@ def changes(contest: Contest, winner: Contender) -> tuple[str, ...]:
         if knob == "keep_fp32":
             sizes = contest.lab.profile.modules
             share = sum(sizes[name] for name in recipe.keep_fp32) / sizes[""]
-            what = f"{', '.join(recipe.keep_fp32)} in fp32 ({share:.1%} of the parameters)"
+            what = f"{', '.join(recipe.keep_fp32)} in fp32 ({parameter_share(share)})"
         if knob in winner.motives:
             why = _motive(winner.motives[knob])
         elif contest.reference_failures:
@@ -139,6 +143,11 @@ def shown(contest: Contest, winner: Contender) -> tuple[str, ...]:
             f"final validation loss {run.losses[-1]:.4g} against fp32's "
             f"{reference.losses[-1]:.4g}, from {reference.losses[0]:.4g}{metric}."
         )
+    if confirmation.twin_gap is not None:
+        lines.append(
+            f"Gap to fp32 with the same optimizer changes {percent(confirmation.twin_gap)}, "
+            "which is the effect of precision alone."
+        )
     if (error := confirmation.diagnosis.gradient_error) is not None and gap is None:
         lines.append(f"On one batch, the gradients are within {percent(error)} of fp32's.")
     unseen = "longer runs, and batches beyond those used"
@@ -160,6 +169,8 @@ def notes(contest: Contest) -> tuple[str, ...]:
     found = [*lab.profile.notes, *lab.hardware.warnings]
     if any(support != "accelerated" for m, support in lab.hardware.precisions.items() if m.half):
         found += lab.hardware.notes
+    if lab.hardware.kind == "cpu":
+        found.append("This answer is for this CPU. For a GPU's, name one, as in `--target t4`.")
     if assessor.split > 1:
         found.append(
             f"fp32 does not fit in memory, so both sides of each comparison trained on batches "

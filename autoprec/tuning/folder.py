@@ -97,6 +97,9 @@ def differences(old: Baseline, new: Baseline) -> tuple[str, ...]:
             "hardware": baseline.hardware.name,
             "speed-up": f"{times(speedup)} {source}" if speedup else "unknown",
             "gap": "none" if evidence.gap is None else percent(evidence.gap),
+            "fp32's validation loss": (
+                f"from {evidence.fp32_initial_loss:.3g} to {evidence.fp32_final_loss:.3g}"
+            ),
             "headroom": times(evidence.headroom) if evidence.headroom else "none",
             **{f"option {name}": str(value) for name, value in baseline.options.to_dict().items()},
             **{name: str(version) for name, version in baseline.versions.by_name().items()},

@@ -29,6 +29,7 @@ def test_from_an_empty_folder_to_a_guarded_baseline(command, project):
     shown = command("show", baseline, "--for", "Lightning")
     assert "recommended" in shown.stdout
     assert "Trainer(" in shown.stdout
+    assert shown.stdout.startswith("model.py on the ")
 
 
 def test_a_refusal_is_strict_json_and_exits_1(command, cases):
@@ -73,6 +74,7 @@ def test_probe_a_target(command):
         (["tune", "model.py", "--target", "t5"], "nearest are t4"),
         (["tune", "model.py", "--stpes", "9"], "--steps"),
         (["check"], "no reports"),
+        (["show", "model.py"], "model.py is a model file"),
         (["show", "absent.yaml"], "cannot read absent.yaml"),
         (["init"], "already exists"),
     ],

@@ -186,3 +186,18 @@ def test_a_broken_entry_of_a_suite_does_not_stop_the_rest(model_file, project):
 def test_nothing_to_check_is_an_error(project):
     with pytest.raises(autoprec.AutoprecError, match="run `autoprec tune"):
         check()
+
+
+def test_a_model_that_stopped_learning_is_not_accepted_in_silence(model_file):
+    options = {"target": "t4", "precision": "fp32", "steps": 18, "progress": False}
+    assert "hardly learns" not in autoprec.tune(model_file(), **options).summary
+    stuck = model_file("""
+        def build_optimizer(model):
+            return torch.optim.SGD(model.parameters(), lr=0.0)
+    """)
+    result = autoprec.tune(stuck, **options)
+    assert "fp32 hardly learns" in result.summary
+    assert any(line.startswith("fp32's validation loss") for line in result.replaced)
+    statuses = {row.name: row.status for row in autoprec.check(progress=False).checks}
+    assert statuses["fp32-learning"] == "skipped"
+    assert autoprec.check(strict=True, progress=False).status == "failed"

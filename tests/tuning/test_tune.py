@@ -110,6 +110,7 @@ def test_an_eps_is_found_for_half_weights_and_checked_against_its_twin(cases, pr
     result = tune(cases / "image_caption.py", target="t4", precision="fp16-true", steps=60)
     assert result.recipe.changes(autoprec.Recipe()) == ["eps"]
     assert result.evidence.paired_steps == 240
+    assert any(line.startswith("Gap to fp32 with the same optimizer") for line in result.shown)
 
 
 def test_a_pinned_knob_stays_and_the_refusal_points_to_fp32_weights(cases, project):
