@@ -83,7 +83,7 @@ summary: 'Use bf16-mixed with 1 fp32 module: 0.69x the speed of fp32 and 61% of 
   for the NVIDIA A100-SXM4-40GB. In fp32 the step is launch-bound: the GPU waits for Python to hand it
   small kernels. It passes, but it is no faster than fp32 here.'
 changes:
-- 'clock in fp32 (0.0% of the parameters): without this, rounding in clock (forward, step 20).'
+- 'clock in fp32 (no parameters): without this, rounding in clock (forward, step 20).'
 candidates:
 - precision: fp32
   status: reference

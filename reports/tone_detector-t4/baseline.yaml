@@ -88,7 +88,7 @@ summary: 'Use fp16-mixed with 1 fp32 module: 0.59x the speed of fp32 and 105% of
   for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
   It passes, but it is no faster than fp32 here.'
 changes:
-- 'envelope in fp32 (0.0% of the parameters): without this, underflow in envelope (backward, step 1).'
+- 'envelope in fp32 (no parameters): without this, underflow in envelope (backward, step 1).'
 candidates:
 - precision: fp32
   status: reference
