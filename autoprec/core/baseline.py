@@ -17,7 +17,9 @@ from autoprec.core.records import Record
 from autoprec.core.results import Candidate, Evidence, Numerics
 from autoprec.core.yaml_file import YamlFile
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 lacks only keys that are optional.
+_READABLE_FORMATS = ("1", "2")
 FILE_NAME = "baseline.yaml"
 _HEADER = "# Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.\n"
 
@@ -79,9 +81,11 @@ def load_recipe(path: str | os.PathLike[str]) -> Recipe:
 
 def _baseline_in(file: YamlFile) -> Baseline:
     found = file.data.get("format")
-    if found is not None and found != str(FORMAT):
+    if found is not None and found not in _READABLE_FORMATS:
         newer = re.fullmatch("[0-9]{1,9}", str(found)) and int(found) > FORMAT
-        advice = "upgrade autoprec to read it" if newer else f"expected {FORMAT}"
+        advice = (
+            "upgrade autoprec to read it" if newer else f"expected {' or '.join(_READABLE_FORMATS)}"
+        )
         raise file.error(("format",), f"this baseline has format {found}; {advice}")
     if _is_truncated(file.data):
         raise file.error((), "the file is truncated: it ends before 'versions' is complete")

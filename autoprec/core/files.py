@@ -18,28 +18,29 @@ def writing(path: Path) -> Iterator[None]:
         raise AutoprecError(f"cannot write {shown(path)}: {error.strerror or error}") from None
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     with drafted(path, text):
         pass
 
 
 @contextmanager
-def drafted(path: Path, text: str) -> Iterator[None]:
+def drafted(path: Path, text: str | bytes) -> Iterator[None]:
     """Put the text on disk now, and under its name only if the block succeeds."""
+    content = text.encode() if isinstance(text, str) else text
     with writing(path):
         is_stream = path.exists() and not (path.is_file() or path.is_dir())
     if is_stream:  # such as a pipe, which must not be replaced by a file
         yield
         with writing(path):
-            path.write_text(text, encoding="utf-8")
+            path.write_bytes(content)
         return
     real = Path(os.path.realpath(path))  # a link keeps pointing at the file
     draft = real.parent / f".{real.name}.{secrets.token_hex(4)}.tmp"
     try:
         with writing(path):
             real.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("w", encoding="utf-8", newline="\n") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
         yield

@@ -2,24 +2,12 @@
 
 from collections.abc import Mapping
 
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import FP16_MAX
-from autoprec.core.verdict import MIN_HEADROOM
 
 Peaks = Mapping[str | None, float]
 
-LONGEST_SOAK = 10
-# Growth over the last half of the run. Healthy models settle within a doubling or two, while those
-# that overflow hundreds of steps later grow faster than this, or ever faster.
-_FIRST_CHECKPOINT_GROWTH = 1.2
-_LATER_GROWTH = 2.5
-_ACCELERATING_GROWTH, _ACCELERATION = 1.4, 1.3
-_SMALLEST_MASK = 1000.0
-# A trend is followed this many doublings of the run's length ahead.
-_DOUBLINGS_AHEAD = 3
-_STEPS_FOR_A_TREND = 20
 _MIDWAY = 0.5**0.5
-# Values that start at zero, like an adapter's, grow by large factors and mean nothing by it.
-_NEGLIGIBLE = 1.0
 
 
 class PeakHistory:
@@ -37,8 +25,8 @@ class PeakHistory:
         for module, peak in peaks.items():
             depth = depths.get(module, 0.0)
             # A mask is large, and the same at every step.
-            moves = depth > _FIRST_CHECKPOINT_GROWTH * self._first_depths.setdefault(module, depth)
-            counted = depth if depth < _SMALLEST_MASK or moves else 0.0
+            moves = depth > LIMITS.first_growth * self._first_depths.setdefault(module, depth)
+            counted = depth if depth < LIMITS.smallest_mask or moves else 0.0
             self.peaks[module] = max(peak, counted, self.peaks.get(module, 0.0))
         if not self._earlier or step >= 1.05 * self._earlier[-1][0]:
             self._earlier.append((step, dict(self.peaks)))
@@ -47,22 +35,22 @@ class PeakHistory:
         """By what factor each module's peak grew over a part of the run, such as its last half."""
         before, after = self._peaks_at(start), self._peaks_at(end)
         return {
-            module: max(after.get(module, peak), _NEGLIGIBLE)
-            / max(before.get(module, peak), _NEGLIGIBLE)
+            module: max(after.get(module, peak), LIMITS.negligible_peak)
+            / max(before.get(module, peak), LIMITS.negligible_peak)
             for module, peak in self.peaks.items()
         }
 
     def growth_ahead(self) -> dict[str | None, float]:
         """For the modules that grow steadily, by what factor more if their trend holds."""
-        if self._step < _STEPS_FOR_A_TREND:
+        if self._step < LIMITS.steps_for_a_trend:
             return {}
         # The slower of two stretches counts, so that one outlying batch is not taken for a trend.
         earlier, later = self.growth(0.5, _MIDWAY), self.growth(_MIDWAY, 1.0)
         steady = {module: min(earlier[module], later[module]) ** 2 for module in self.peaks}
         return {
-            module: growth**_DOUBLINGS_AHEAD
+            module: growth**LIMITS.doublings_ahead
             for module, growth in steady.items()
-            if growth >= _FIRST_CHECKPOINT_GROWTH
+            if growth >= LIMITS.first_growth
         }
 
     def heading_for_overflow(self) -> list[str | None]:
@@ -70,11 +58,11 @@ class PeakHistory:
         return [
             module
             for module, factor in self.growth_ahead().items()
-            if self.peaks[module] * factor > FP16_MAX / MIN_HEADROOM
+            if self.peaks[module] * factor > FP16_MAX / LIMITS.headroom
         ]
 
     def warrants_longer_run(self, *, first_checkpoint: bool) -> bool:
-        threshold = _FIRST_CHECKPOINT_GROWTH if first_checkpoint else _LATER_GROWTH
+        threshold = LIMITS.first_growth if first_checkpoint else LIMITS.later_growth
         fastest = max(self.growth().values(), default=1.0)
         return fastest >= threshold or self._accelerates() or bool(self.heading_for_overflow())
 
@@ -82,7 +70,7 @@ class PeakHistory:
         """Exponential growth starts slowly, but squares its factor with each doubling."""
         before = self.growth(0.25, 0.5)
         return any(
-            factor >= max(_ACCELERATING_GROWTH, before[module] ** _ACCELERATION)
+            factor >= max(LIMITS.accelerating_growth, before[module] ** LIMITS.acceleration)
             for module, factor in self.growth().items()
         )
 

@@ -45,6 +45,11 @@ class Mode(str, Enum):
     def half_optimizer(self) -> bool:
         return self.value.endswith("-true")
 
+    @property
+    def rounding(self) -> float:
+        """The largest relative error of one rounding. In fp32 a model may autocast by itself."""
+        return 2.0**-11 if self.half == "fp16" or self is Mode.TF32 else 2.0**-8
+
 
 _OTHER_NAMES = {
     Mode.FP32: ("32", "32-true", "float32", "o0"),

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from autoprec.core.errors import suggestion
+from autoprec.core.limits import Tolerances
 from autoprec.core.modes import ModeName
 from autoprec.core.recipe import KNOBS, Knob, Recipe
 from autoprec.core.records import AnyCase, Positive, Record, Seconds, Share, listed
@@ -56,6 +57,10 @@ class Method(Record):
         if not 0 < value < 1:
             raise ValueError(f"{value:g} is not between 0 and 1; for one percent write 0.01 or 1%")
         return value
+
+    @property
+    def tolerances(self) -> Tolerances:
+        return Tolerances(loss=self.tolerance, metric=self.metric_tolerance)
 
     @property
     def own_settings(self) -> Recipe:

@@ -2,10 +2,13 @@
 
 import threading
 import time
+from collections.abc import Sequence
+
+from autoprec.core.results import Candidate
 
 
 class Progress:
-    """Tells nobody. A display overrides both methods."""
+    """Tells nobody. A display overrides its methods."""
 
     def __init__(self) -> None:
         self.started = time.monotonic()
@@ -18,3 +21,9 @@ class Progress:
 
     def advance(self, passes: int) -> None:
         """This many more forward-and-backward passes are done."""
+
+    def show_speeds(self, candidates: Sequence[Candidate]) -> None:
+        """Each mode's speed is known, and nothing has trained yet."""
+
+    def tell(self, news: str) -> None:
+        """Something that should not wait for the result."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import Mode, ModeName, parse_mode
 from autoprec.core.records import Positive, Record, listed, validate
 from autoprec.core.wording import counted, scale
@@ -24,7 +25,7 @@ class LossScale(Record):
     @property
     def collapse_point(self) -> float:
         """Below this, a dynamic scale shrinks gradients instead of protecting them."""
-        return min(1.0, self.init / 16)
+        return min(1.0, self.init * LIMITS.scale_kept)
 
 
 class Recipe(Record):

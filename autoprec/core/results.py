@@ -60,6 +60,9 @@ class Candidate(Record):
     recipe: Recipe | None = None
     performance: Performance | None = None
     gap: float | None = None
+    gap_scatter: float | None = None
+    gradient_error: float | None = None
+    control_gradient_error: float | None = None
     headroom: float | None = None
 
 
@@ -71,11 +74,19 @@ class Evidence(Record):
     paired_steps: int
     soak_steps: int
     gap: float | None
+    gap_scatter: float | None = None
+    """fp32's gap to itself. It is measured only when the gap or the metric misses."""
+    gradient_error: float | None = None
+    """The gradient's distance from fp32's on the same step, as a share of its norm."""
+    control_gradient_error: float | None = None
+    """The same for fp32 with its weights disturbed by as much as the format rounds, if needed."""
     final_loss: float
     fp32_learns: bool
     fp32_initial_loss: float
     fp32_best_loss: float
     fp32_final_loss: float
+    fp32_untrained_loss: float | None = None
+    """With every weight matrix near zero. It tells a rescaled loss from a worse one."""
     metric: float | None = None
     fp32_metric: float | None = None
     headroom: float | None = None
@@ -100,6 +111,7 @@ class Curves(Record):
 
     reference: Run | None = None
     candidate: Run | None = None
+    controls: tuple[Run, ...] = ()
     soak: Run | None = None
 
 
@@ -170,7 +182,7 @@ class Check(Record):
     saved: float | None = None
     now: float | None = None
     limit: float | None = None
-    unit: Literal["share", "times", "bytes", "number"] = "number"
+    unit: Literal["share", "times", "bytes", "ms", "number"] = "number"
     bound: Literal["at most", "at least"] = "at most"
     """Which side of the limit passes."""
     estimated: bool = False

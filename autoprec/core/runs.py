@@ -1,14 +1,15 @@
 """The numbers recorded by one training run."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from autoprec.core.findings import Finding, Phase
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import FP16_MAX
 from autoprec.core.recipe import Knob, Recipe
 from autoprec.core.records import Record
 
 Accident = Literal["out-of-memory", "crash", "hang", "exit"]
-FaultKind = Literal["non-finite", "error", "collapse", "headroom", "growth", "behind"] | Accident
+FaultKind = Literal["non-finite", "error", "collapse", "headroom", "growth"] | Accident
 
 
 class Fault(Record):
@@ -34,8 +35,42 @@ class Diagnosis(Record):
     """Recipes worth a trial, the most promising first."""
     knobs: tuple[Knob, ...] = ()
     """The only knobs that can reach the fault."""
-    gradient_error: float | None = None
-    """How far the gradients are from fp32's on the same weights and batch, as a share."""
+
+    @property
+    def is_divergence(self) -> bool:
+        return any(finding.cause == "divergence" for finding in self.findings)
+
+
+class Distance(NamedTuple):
+    """How far from fp32's a result is, on the same weights."""
+
+    own: float
+    control: float | None = None
+    """The same for fp32 itself, with its weights disturbed by as much as the format rounds. It can
+    only widen a limit, so it is not measured where the result passes without it."""
+
+    def allowed(self, floor: float) -> float:
+        return floor + LIMITS.control_multiple * (self.control or 0.0)
+
+
+class SameStep(Record):
+    """The gradients against fp32's on the same weights, batch and random numbers."""
+
+    step: int
+    batches: int
+    total: Distance
+    tensor: str | None = None
+    """The parameter nearest to its limit. None if every one's gradient is mostly noise."""
+    of_tensor: Distance | None = None
+
+
+class Movement(NamedTuple):
+    """The root-mean-square distance of a tensor's values from where they started."""
+
+    size: int
+    is_matrix: bool
+    distances: tuple[float, ...]
+    """At the first validation, before chaos or convergence can blur it, and at the last."""
 
 
 class Run(Record):
@@ -46,13 +81,23 @@ class Run(Record):
     train_losses: tuple[float, ...] = ()
     validation: tuple[tuple[int, float], ...] = ()
     """(step, loss), from step 0. The weights are evaluated in fp32 whatever the mode."""
-    own_validation: float | None = None
-    """The last validation loss again, in the recipe's own precision."""
+    untrained_loss: float | None = None
+    """The validation loss with every weight matrix near zero: that of knowing nothing."""
     metric: float | None = None
+    own_validation: Distance | None = None
+    """How much higher the last validation loss is in the recipe's own precision."""
+    own_metric: Distance | None = None
+    """How much lower `evaluate` is in the recipe's own precision."""
+    evaluate_error: str | None = None
+    """What `evaluate`'s own code raised in that precision, as `.numpy()` does for bf16."""
+    same_steps: tuple[SameStep, ...] = ()
+    movement: dict[str, Movement] = {}  # noqa: RUF012 - pydantic copies defaults
     validation_samples: int = 0
     scales: tuple[tuple[int, float], ...] = ()
     """(step, loss scale): at the start and whenever it changed."""
     skips: int = 0
+    settled_scale: float | None = None
+    """If the first step overflowed, the scale that the run began again with."""
     peak: float | None = None
     """The largest fp16 value seen in a forward pass."""
     ranges: dict[str, tuple[float, float]] = {}  # noqa: RUF012 - pydantic copies defaults
@@ -71,6 +116,11 @@ class Run(Record):
     def progress(self) -> float:
         """How much the validation loss improved."""
         return self.losses[0] - min(self.losses)
+
+    @property
+    def loss_size(self) -> float:
+        """What to call a large loss. A converged model's first loss would be no guide."""
+        return max(abs(self.losses[0]), abs(self.untrained_loss or 0.0))
 
     @property
     def headroom(self) -> float | None:

@@ -1,21 +1,24 @@
-"""Putting a recipe to the test: paired runs on as many seeds as it takes, and the soak."""
+"""Putting a recipe to the test: paired runs, with controls and seeds as needed, and the soak."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 from autoprec.core.findings import Finding
+from autoprec.core.learning import learns
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import Pair
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.core.results import Evidence, Performance
 from autoprec.core.runs import Diagnosis, Run
-from autoprec.core.verdict import HALF_WEIGHTS_LENGTH, Limits, Pair, Verdict, gap, judge, learns
+from autoprec.core.verdict import Rules, Verdict, judge
 from autoprec.diagnosis.trial import Trial, unexplained
 from autoprec.trials.lab import Lab, accident_in_fp32
-from autoprec.trials.plan import Plan
+from autoprec.trials.plan import Control, Plan
 from autoprec.trials.task import AccidentError
 
-# A borderline seed gets two more, this far on.
-_EXTRA_SEEDS = (100, 200)
+_SEED_SPACING = 100
 _MOST_PIECES = 16
 
 
@@ -40,9 +43,11 @@ class ReferenceFailure(Exception):
 class Assessment:
     recipe: Recipe
     verdict: Verdict
-    pairs: tuple[Pair, ...]
+    pair: Pair
     twin_gap: float | None = None
     """To fp32 with the recipe's optimizer changes, if it has any."""
+    other_seeds: tuple["Assessment", ...] = ()
+    """Where a miss called for more seeds, those that this one stands for."""
 
     @property
     def failed(self) -> bool:
@@ -50,16 +55,20 @@ class Assessment:
 
     @property
     def run(self) -> Run:
-        """The run that best shows the verdict."""
-        return next((run for run, _ in self.pairs if run.fault), self.pairs[0].run)
+        return self.pair.run
+
+    @property
+    def runs(self) -> list[Run]:
+        return [self.run, *(other.run for other in self.other_seeds)]
 
     @property
     def diagnosis(self) -> Diagnosis:
-        return self.run.diagnosis or Diagnosis()
+        """A run is diagnosed at any miss, also at one that the controls then explain."""
+        return (self.run.diagnosis if self.failed else None) or Diagnosis()
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return () if self.verdict.status == "passed" else self.diagnosis.findings
+        return self.diagnosis.findings
 
 
 @dataclass
@@ -69,7 +78,8 @@ class Assessor:
     """The fp32 settings that every recipe is held against."""
     split: int = 1
     """Pieces per batch, where fp32 does not fit the whole."""
-    noise: float = 0.0
+    searching: bool = True
+    """Trials may stop early and settle their loss scale, as a check's may not."""
     steps_ahead: int = 0
     """Roughly how many steps follow the current run, for the estimate of the time left."""
     _fp32_out_of_memory: Run | None = None
@@ -79,19 +89,12 @@ class Assessor:
         """Whether fp32 can run at all, if need be on split batches."""
         return self._fp32_out_of_memory is None
 
-    @property
-    def limits(self) -> Limits:
-        method = self.lab.method
-        return Limits(
-            tolerance=method.tolerance, metric_tolerance=method.metric_tolerance, noise=self.noise
-        )
-
     def seed(self, offset: int) -> int:
         return self.lab.method.seed + offset
 
     def full_length(self, recipe: Recipe) -> int:
         """The steps of the paired run that a recipe must pass in the end."""
-        factor = HALF_WEIGHTS_LENGTH if recipe.precision.half_optimizer else 1
+        factor = LIMITS.half_optimizer_length if recipe.precision.half_optimizer else 1
         return factor * self.lab.method.steps
 
     def fp32_trial(
@@ -118,25 +121,25 @@ class Assessor:
     def reference_run(self, seed: int, steps: int | None = None) -> Run:
         if self._fp32_out_of_memory:
             return self._fp32_out_of_memory
-        trial = self.fp32_trial(seed, steps)
-        run = self.run(trial, "fp32 reference")
-        if run.fault and run.fault.is_accident:
-            raise accident_in_fp32(run.fault)
-        if run.fault or run.diagnosis:
-            raise ReferenceFailure(trial.plan, run)
-        return run
+        return self._sound_run(self.fp32_trial(seed, steps), "fp32 reference")
 
-    def measure_noise(self, seed: int) -> None:
-        """GPU kernels are not deterministic: learn how far fp32 is from itself."""
-        first = self.reference_run(seed)
-        if self.fp32_fits and learns(first):
-            trial = self.fp32_trial(seed)
-            again = self.run(trial.replace(plan=trial.plan.replace(repeat=1)), "fp32 once more")
-            self.noise = 0.0 if again.fault else abs(gap(again, first))
+    def require_stable_reference(self, mode: Mode, seed: int, steps: int | None = None) -> None:
+        """Before a mode is blamed for diverging: see that fp32 is not on the brink itself."""
+        if self.fp32_fits:
+            self.reference_run(seed, steps)
+            for draw in range(LIMITS.controls):
+                self._control(self.fp32_trial(seed, steps), mode, draw)
 
     def paired_trial(self, recipe: Recipe, seed: int, steps: int | None = None) -> Trial:
         steps = steps or self.lab.method.steps
-        reference = self.reference_run(seed, steps)
+        reference, rules = (
+            self.reference_run(seed, steps),
+            self._rules(recipe, self.reference, steps),
+        )
+        # A search for an eps fails many times, so each trial should be able to stop early.
+        sampled = rules.compare_updates and recipe.eps and steps == self.lab.method.steps
+        draws = range(LIMITS.update_controls if sampled and self.fp32_fits else 0)
+        fp32 = self.fp32_trial(seed, steps)
         plan = Plan(
             recipe=recipe,
             seed=seed,
@@ -144,7 +147,10 @@ class Assessor:
             split=self.split,
             fp32_fits=self.fp32_fits,
             reference=reference if self.fp32_fits else None,
-            limits=self.limits.replace(hold_final_loss=steps > self.lab.method.steps),
+            controls=tuple(self._control(fp32, recipe.precision, draw) for draw in draws),
+            rules=rules,
+            prune=self.searching,
+            settle_scale=self.searching and "loss_scale" not in self.lab.method.pin,
         )
         return Trial(plan=plan)
 
@@ -157,17 +163,20 @@ class Assessor:
     def assess_reference(self, seed: int) -> Assessment:
         run = self.reference_run(seed)
         verdict = Verdict(status="passed", reason="the reference")
-        return Assessment(self.reference, verdict, (Pair(run, run),))
+        return Assessment(self.reference, verdict, Pair(run, run))
 
     def assess(self, recipe: Recipe, seed: int, steps: int | None = None) -> Assessment:
-        steps = steps or self.lab.method.steps
-        assessment = self._assess_on(recipe, [seed], steps)
-        if not assessment.verdict.borderline:
-            return assessment
-        extra = [seed + offset for offset in _EXTRA_SEEDS]
-        self.lab.prefetch(self.fp32_trial(other, steps) for other in extra)
-        self.lab.prefetch(self.paired_trial(recipe, other, steps) for other in extra)
-        return self._assess_on(recipe, [seed, *extra], steps)
+        """On this seed. After a miss that could be chance, the majority of several decides."""
+        tried: list[Assessment] = []
+        for other in further_seeds(seed, LIMITS.seeds):
+            latest = self._assess_on(recipe, other, steps or self.lab.method.steps)
+            if not latest.verdict.may_be_chance and (latest.failed or not tried):
+                return replace(latest, other_seeds=tuple(tried))
+            tried.append(latest)
+            if sum(one.failed for one in tried) > LIMITS.seeds // 2:
+                break
+        middle = sorted(tried, key=lambda one: one.verdict.excess)[(len(tried) - 1) // 2]
+        return replace(middle, other_seeds=tuple(one for one in tried if one is not middle))
 
     def soak(self, recipe: Recipe) -> Run:
         seed, steps = self.seed(SeedFor.SOAK), self.lab.method.steps
@@ -185,33 +194,82 @@ class Assessor:
             run = Run(recipe=plan.recipe, seed=plan.seed, fault=accident.fault)
             return run.replace(diagnosis=unexplained(run))
 
-    def _assess_on(self, recipe: Recipe, seeds: list[int], steps: int) -> Assessment:
+    def _assess_on(self, recipe: Recipe, seed: int, steps: int) -> Assessment:
         activity = ", ".join(
             [recipe.precision, *map(recipe.describe, recipe.changes(self.reference))]
         )
-        trials = [self.paired_trial(recipe, seed, steps) for seed in seeds]
-        pairs = tuple(
-            Pair(self.run(trial, activity), self.reference_run(trial.plan.seed, steps))
-            for trial in trials
-        )
-        limits = trials[0].plan.limits
-        verdict = judge(pairs, limits)
+        run = self.run(self.paired_trial(recipe, seed, steps), activity)
+        if run.fault and run.diagnosis and run.diagnosis.is_divergence:
+            self.require_stable_reference(recipe.precision, seed, steps)
+        pair, verdict = self._judge(run, self.reference, steps)
+        # A better learning rate or eps must not pay for damage that precision does.
         twin, twin_gap = recipe.in_mode(Mode.FP32), None
-        if verdict.status == "passed" and twin != self.reference and recipe != twin:
-            # A better learning rate or eps must not pay for damage that precision does.
-            twins = [
-                Pair(run, self.run(self.fp32_trial(run.seed, steps, twin), "fp32 twin"))
-                for run, _ in pairs
-            ]
-            if (against_twin := judge(twins, limits)).status != "passed":
-                reason = f"{against_twin.reason} with equal settings"
-                verdict = against_twin.replace(status="failed", reason=reason)
-            twin_gap = against_twin.gap
-        return Assessment(recipe, verdict, pairs, twin_gap)
+        for settings in dict.fromkeys([twin.replace(eps=self.reference.eps), twin]):
+            if verdict.status == "passed" and settings not in (self.reference, recipe):
+                _, other = self._judge(run, settings, steps)
+                twin_gap = other.gap
+                if other.status != "passed":
+                    verdict = other.replace(
+                        status="failed", reason=f"{other.reason} with equal settings"
+                    )
+        if run.settled_scale and verdict.status != "failed":
+            recipe = recipe.starting_at(run.settled_scale)
+        return Assessment(recipe, verdict, pair, twin_gap)
+
+    def _judge(self, run: Run, settings: Recipe, steps: int) -> tuple[Pair, Verdict]:
+        """Against fp32 with these settings. Controls are added for as long as a miss wants them."""
+        fp32, mode = self.fp32_trial(run.seed, steps, settings), run.recipe.precision
+        if settings == self.reference:
+            pair = Pair(run, self.reference_run(run.seed, steps))
+        else:
+            pair = Pair(run, self.run(fp32, "fp32 twin"))
+        rules = self._rules(run.recipe, settings, steps)
+        while (draw := len(pair.controls)) < (verdict := judge(pair, rules)).controls_wanted:
+            self.lab.prefetch(_disturbed(fp32, mode, n) for n in range(verdict.controls_wanted))
+            try:
+                pair = pair._replace(controls=(*pair.controls, self._control(fp32, mode, draw)))
+            except ReferenceFailure:
+                if settings == self.reference:
+                    raise
+                break  # it is the recipe's own settings that are unstable, so the miss stands
+        return pair, verdict
+
+    def _rules(self, recipe: Recipe, settings: Recipe, steps: int) -> Rules:
+        same_schedule = set(recipe.in_mode(Mode.FP32).differences(settings)) <= {"eps"}
+        other_optimizer = recipe.precision.half_optimizer or recipe.eps != settings.eps
+        # A twin that shares a changed eps could not show what that eps has frozen.
+        own_eps = settings.eps == self.reference.eps
+        return Rules(
+            tolerances=self.lab.method.tolerances,
+            same_schedule=same_schedule,
+            compare_updates=same_schedule and own_eps and other_optimizer,
+            hold_final_loss=steps > self.lab.method.steps,
+        )
+
+    def _control(self, fp32: Trial, mode: Mode, draw: int) -> Run:
+        return self._sound_run(_disturbed(fp32, mode, draw), f"fp32 control {draw + 1}")
+
+    def _sound_run(self, fp32: Trial, activity: str) -> Run:
+        run = self.run(fp32, activity)
+        if run.fault and run.fault.is_accident:
+            raise accident_in_fp32(run.fault)
+        if run.fault or run.diagnosis:
+            raise ReferenceFailure(fp32.plan, run)
+        return run
+
+
+def further_seeds(first: int, count: int) -> range:
+    """From this one on, clear of those that have another use."""
+    return range(first, first + count * _SEED_SPACING, _SEED_SPACING)
+
+
+def _disturbed(fp32: Trial, mode: Mode, draw: int) -> Trial:
+    control = Control(disturbance=LIMITS.control_disturbance * mode.rounding, draw=draw)
+    return Trial(plan=fp32.plan.replace(control=control))
 
 
 def evidence_of(paired: Assessment, soak: Run, performance: Performance, seeds: int) -> Evidence:
-    run, reference = paired.pairs[0]
+    run, reference, _ = paired.pair
     rooms = [room for room in (run.headroom, soak.headroom) if room is not None]
     scales = [scale for scale in (run.lowest_scale, soak.lowest_scale) if scale is not None]
     return Evidence(
@@ -219,15 +277,27 @@ def evidence_of(paired: Assessment, soak: Run, performance: Performance, seeds: 
         paired_seed=run.seed,
         paired_steps=run.steps,
         soak_steps=soak.steps,
-        gap=paired.verdict.gap,
+        **figures_of(paired.verdict),
         final_loss=run.losses[-1],
         fp32_learns=learns(reference),
         fp32_initial_loss=reference.losses[0],
         fp32_best_loss=min(reference.losses),
         fp32_final_loss=reference.losses[-1],
+        fp32_untrained_loss=reference.untrained_loss,
         metric=run.metric,
         fp32_metric=reference.metric,
         headroom=min(rooms, default=None),
         lowest_loss_scale=min(scales, default=None),
         performance=performance,
     )
+
+
+def figures_of(verdict: Verdict) -> dict[str, Any]:
+    """What both witnesses showed, under the keys that a candidate and the evidence share."""
+    own, control = verdict.gradients or (None, None)
+    return {
+        "gap": verdict.gap,
+        "gap_scatter": verdict.scatter,
+        "gradient_error": own,
+        "control_gradient_error": control,
+    }

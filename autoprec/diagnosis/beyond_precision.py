@@ -67,6 +67,8 @@ def bad_data(moment: Moment, step: int | None) -> Diagnosis | None:
 
 def outlying_sample(moment: Moment) -> tuple[int, float] | None:
     """The one sample whose values dwarf the rest of its batch, and its largest value."""
+    if moment.scored:
+        return None
     size = batch_size(moment.content)
     for tensor in tensors_in(moment.content):
         if tensor.is_floating_point() and not tensor.is_sparse and tensor.shape[:1] == (size,):
@@ -86,7 +88,7 @@ def divergence(run: Run, planned_steps: int, gradient_norm: float | None) -> Dia
         phase="optimizer",
         step=(run.fault and run.fault.step) or run.steps or None,
         message=f"training diverges: the loss {course}"
-        + (f", then came {run.fault.summary}" if run.fault and run.fault.kind != "behind" else "")
+        + (f", then came {run.fault.summary}" if run.fault else "")
         + ". fp32 does no better with these weights.",
         remedy="Lower the learning rate, clip the gradients, warm up, or use amsgrad.",
     )

@@ -1,11 +1,13 @@
 """Faults that make no NaN, found by comparing a pass with fp32's, op by op."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import FP16_MAX, FP16_SMALLEST, FP16_SMALLEST_NORMAL
 from autoprec.diagnosis.defects import Defect, format_of, number, subject
 from autoprec.diagnosis.replay import Trace
@@ -25,11 +27,28 @@ class Drift:
     defect: Defect | None
 
 
-def drift(trace: Trace, fp32: Trace) -> Drift:
-    """Both traces need samples, and the same loss scale."""
+def drift(
+    trace: Trace, fp32: Trace, control: Trace | None = None, tensor: str | None = None
+) -> Drift:
+    """All traces need samples, and the same loss scale.
+
+    No op is blamed for an error that the control shows too. `tensor` names a parameter whose
+    gradient counts by itself, however small a part of the whole it is.
+    """
     if not trace.clean:
         return Drift(math.inf, 0.0, None)
-    return Drift(*_compare_gradients(trace, fp32), _first_to_stray(trace, fp32))
+    error, flushed = _compare_gradients(trace, fp32)
+    if tensor in trace.gradients and tensor in fp32.gradients:
+        own, true = trace.gradients[tensor][0], fp32.gradients[tensor][0]
+        error, flushed = max(error, _error(own, true)), _flushed(own, true)
+    return Drift(error, flushed, _first_to_stray(trace, fp32, control))
+
+
+def last_rounded(trace: Trace, among: Callable[[str], bool]) -> Defect | None:
+    """For an error that no single op shows: the last half-precision result in these modules."""
+    rounded = [op for op in trace.ops if op.dtype.itemsize == 2 and op.module and among(op.module)]
+    op = next((op for op in reversed(rounded) if op.finite), None)
+    return Defect.at(op, "rounding", f"{_spacing(op)}.") if op else None
 
 
 def _compare_gradients(trace: Trace, fp32: Trace) -> tuple[float, float]:
@@ -67,14 +86,18 @@ def _comparable(op: Op, true: Op) -> tuple[Tensor, Tensor]:
     return own[keep], other[keep]
 
 
-def _first_to_stray(trace: Trace, fp32: Trace) -> Defect | None:
+def _first_to_stray(trace: Trace, fp32: Trace, control: Trace | None) -> Defect | None:
     truth = counterparts(trace.ops, fp32.ops)
+    disturbed = counterparts(fp32.ops, control.ops) if control else {}
     errors: dict[Op, float] = {}
     for op in trace.ops:
         inherited = max((errors[source] for source in op.inputs), default=0.0)
         errors[op] = _error(*_comparable(op, truth[op])) if op in truth else inherited
         if errors[op] > max(_LARGE_ERROR, _JUMP * inherited):
-            return _describe(op, truth[op], errors, trace.scale)
+            true = truth[op]
+            noise = _error(*_comparable(disturbed[true], true)) if true in disturbed else 0.0
+            if errors[op] > _LARGE_ERROR + LIMITS.control_multiple * noise:
+                return _describe(op, true, errors, trace.scale)
     return None
 
 
@@ -92,12 +115,16 @@ def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Defect
     rounded = _rounding_behind(op)
     message = f"{subject(op)} is {errors[op]:.0%} off its fp32 value."
     if rounded is not op and rounded.magnitude:
-        spacing = torch.finfo(rounded.dtype).eps * 2 ** math.floor(math.log2(rounded.magnitude))
-        message = (
-            f"{subject(rounded)} gives values up to {number(rounded.magnitude)}, where "
-            f"{format_of(rounded)}'s numbers are {spacing:.3g} apart. As a result {message}"
-        )
+        message = f"{_spacing(rounded)}. As a result {message}"
     return Defect.at(rounded, "rounding", message)
+
+
+def _spacing(op: Op) -> str:
+    spacing = torch.finfo(op.dtype).eps * 2 ** math.floor(math.log2(op.magnitude or 1.0))
+    return (
+        f"{subject(op)} gives values up to {number(op.magnitude)}, where {format_of(op)}'s "
+        f"numbers are {spacing:.3g} apart"
+    )
 
 
 def _rounding_behind(op: Op) -> Op:

@@ -9,15 +9,15 @@ import torch
 from autoprec.core import wording
 from autoprec.core.findings import Finding
 from autoprec.core.growth import PeakHistory
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import FP16_MAX
 from autoprec.core.recipe import Recipe
 from autoprec.core.runs import Diagnosis
-from autoprec.core.verdict import MIN_HEADROOM
 from autoprec.core.wording import parameter_share
 from autoprec.diagnosis.beyond_precision import outlying_sample, phase_of
-from autoprec.diagnosis.cure import Cure, Kept
+from autoprec.diagnosis.cure import Cure, Kept, covers
 from autoprec.diagnosis.defects import Defect, number
-from autoprec.diagnosis.drift import Drift, drift
+from autoprec.diagnosis.drift import Drift, drift, last_rounded
 from autoprec.diagnosis.non_finite import find_defect
 from autoprec.diagnosis.replay import Trace, replay
 from autoprec.trials.trainee import Moment, Trainee
@@ -52,8 +52,8 @@ class Examination:
     def of_non_finite(self, fp32: Trace) -> Diagnosis | None:
         """An exception, an inf, a NaN, or a value near the limit or growing toward it."""
         trace = replay(self.trainee, self.moment, self.recipe, scale=self.lowest_scale)
-        defect = find_defect(trace, lambda module: FP16_MAX / MIN_HEADROOM, fp32)
-        defect = defect or find_defect(trace, self._allowed(MIN_HEADROOM), fp32)
+        defect = find_defect(trace, lambda module: FP16_MAX / LIMITS.headroom, fp32)
+        defect = defect or find_defect(trace, self._allowed(LIMITS.headroom), fp32)
         if defect is None:
             return None
         cure = self._cure_at(self.lowest_scale)
@@ -66,35 +66,76 @@ class Examination:
         diagnosis = self._with_fp32_modules(defect, cure, kept)
         return self._or_lower_scale(diagnosis) if defect.in_backward else diagnosis
 
-    def of_drift(self, scale: float) -> Diagnosis:
-        """Finite values that have strayed from fp32's."""
-        fp32 = replay(self.trainee, self.moment, None, scale=scale, keep_samples=True)
-        trace = replay(self.trainee, self.moment, self.recipe, scale=scale, keep_samples=True)
-        found = drift(trace, fp32)
-        if not fp32.clean or not trace.clean:
-            return Diagnosis()
-        measured = Diagnosis(gradient_error=found.gradient_error)
-        if found.gradient_error < _HEALTHY_ERROR or self.recipe.precision.half is None:
-            return measured
-        cured_below = max(_HEALTHY_ERROR, _CURED_ERROR_SHARE * found.gradient_error)
-        diagnosis = self._with_higher_scale(trace, found, cured_below)
-        if diagnosis is None and found.defect:
+    def of_drift(self, scale: float, tensor: str | None = None) -> Diagnosis | None:
+        """Finite gradients that have strayed from fp32's: all of them, or one parameter's."""
+        mode = self.recipe.precision
+        fp32, trace = self._sampled(None, scale), self._sampled(self.recipe, scale)
+        if not (mode.half and fp32.clean and trace.clean):
+            return None
+        control = self._sampled(None, scale, disturbance=mode.rounding)
+        noise = drift(control, fp32, tensor=tensor).gradient_error if control.clean else 0.0
+        healthy = _HEALTHY_ERROR + LIMITS.control_multiple * noise
+        found = drift(trace, fp32, control, tensor)
+        if found.gradient_error < healthy:
+            return None
+        cured_below = max(healthy, _CURED_ERROR_SHARE * min(1.0, found.gradient_error))
+        diagnosis = self._with_higher_scale(trace, found, cured_below, tensor)
+        if diagnosis or not found.defect:
+            return diagnosis
 
-            def defect_with(kept: Kept) -> Defect | None:
-                recipe = self.recipe.replace(keep_fp32=tuple(kept))
-                again = replay(self.trainee, self.moment, recipe, scale=scale, keep_samples=True)
-                left = drift(again, fp32)
-                return None if left.gradient_error < cured_below else left.defect or found.defect
+        def defect_with(kept: Kept) -> Defect | None:
+            again = self._sampled(self.recipe.replace(keep_fp32=tuple(kept)), scale)
+            left = drift(again, fp32, control, tensor)
+            return None if left.gradient_error < cured_below else left.defect or found.defect
 
-            cure = Cure(self.trainee.model, defect_with)
-            kept = cure.find(frozenset(self.recipe.keep_fp32))
-            effect = f" The gradients end up {found.gradient_error:.0%} off."
-            diagnosis = self._with_fp32_modules(found.defect, cure, kept, effect)
-        return (diagnosis or measured).replace(gradient_error=found.gradient_error)
+        cure = Cure(self.trainee.model, defect_with)
+        kept = cure.find(frozenset(self.recipe.keep_fp32))
+        whose = f"gradient of {tensor} ends" if tensor else "gradients end"
+        effect = f" The {whose} up {found.gradient_error:.0%} off."
+        return self._with_fp32_modules(found.defect, cure, kept, effect)
+
+    def of_validation(self) -> Diagnosis | None:
+        """A validation loss or score that is worse than fp32's on the same weights."""
+        fp32, trace = self._sampled(None), self._sampled(self.recipe)
+        if not (fp32.clean and trace.clean) or trace.loss <= fp32.loss:
+            return None
+
+        def defect_with(kept: Kept) -> Defect | None:
+            again = self._sampled(self.recipe.replace(keep_fp32=tuple(kept)))
+            if again.loss - fp32.loss < _CURED_ERROR_SHARE * (trace.loss - fp32.loss):
+                return None
+            unkept = last_rounded(again, lambda module: not covers(kept, module))
+            return drift(again, fp32).defect or unkept or first
+
+        first = drift(trace, fp32).defect or last_rounded(trace, bool)
+        if first is None:
+            return None
+        cure = Cure(self.trainee.model, defect_with)
+        kept = cure.find(frozenset(self.recipe.keep_fp32))
+        if kept and not covers(kept, first.module or ""):
+            first = last_rounded(trace, lambda module: covers(kept, module)) or first
+        what, sign = ("evaluate() gives", -1) if self.moment.scored else ("the loss is", 1)
+        effect = (
+            f" On the same weights, {what} {sign * trace.loss:.3g}, against "
+            f"{sign * fp32.loss:.3g} in fp32."
+        )
+        return self._with_fp32_modules(first, cure, kept, effect)
+
+    def _sampled(
+        self, recipe: Recipe | None, scale: float | None = None, disturbance: float = 0.0
+    ) -> Trace:
+        return replay(
+            self.trainee,
+            self.moment,
+            recipe,
+            scale=scale,
+            keep_samples=True,
+            disturbance=disturbance,
+        )
 
     def _allowed(self, headroom: float) -> Callable[[str | None], float]:
         ahead = self.history.growth_ahead()
-        return lambda module: FP16_MAX / max(headroom, MIN_HEADROOM * ahead.get(module, 1.0))
+        return lambda module: FP16_MAX / max(headroom, LIMITS.headroom * ahead.get(module, 1.0))
 
     def _cure_at(self, scale: float, *, with_others: bool = True) -> Cure:
         allowed = self._allowed(_CURED_HEADROOM)
@@ -157,10 +198,9 @@ class Examination:
         if self.recipe.precision.half != "fp16":
             return diagnosis
         for scale in (self.lowest_scale * 2.0**-power for power in (4, 8, 12)):
-            trace = replay(self.trainee, self.moment, self.recipe, scale=scale, keep_samples=True)
+            trace = self._sampled(self.recipe, scale)
             if trace.clean:
-                fp32 = replay(self.trainee, self.moment, None, scale=scale, keep_samples=True)
-                if drift(trace, fp32).gradient_error >= _HEALTHY_ERROR:
+                if drift(trace, self._sampled(None, scale)).gradient_error >= _HEALTHY_ERROR:
                     break
                 remedy = f"Start the loss scale at {wording.scale(scale)}, which suits them."
                 return Diagnosis(
@@ -171,7 +211,7 @@ class Examination:
         return diagnosis
 
     def _with_higher_scale(
-        self, trace: Trace, found: Drift, cured_below: float
+        self, trace: Trace, found: Drift, cured_below: float, tensor: str | None
     ) -> Diagnosis | None:
         if self.recipe.precision.half != "fp16":
             return None
@@ -185,12 +225,14 @@ class Examination:
         scale = 2.0 ** min(48, math.floor(math.log2(_GRADIENT_PEAK / peak))) if peak else 0.0
         if scale <= trace.scale:
             return None
-        own, true = (
-            replay(self.trainee, self.moment, recipe, scale=scale, keep_samples=True)
-            for recipe in (self.recipe, None)
-        )
-        if drift(own, true).gradient_error >= cured_below:
+        own, true = self._sampled(self.recipe, scale), self._sampled(None, scale)
+        if drift(own, true, tensor=tensor).gradient_error >= cured_below:
             return None
+        whose = (
+            f"the gradients of {tensor} are"
+            if tensor
+            else f"the gradients (at most {peak:.1e}) are"
+        )
         defect = found.defect if found.defect and found.defect.in_backward else None
         finding = Finding(
             cause="underflow",
@@ -200,7 +242,7 @@ class Examination:
             module=defect and defect.module,
             op=defect and defect.op_name,
             source=defect and defect.source,
-            message=f"the gradients are too small for fp16 (at most {peak:.1e}): at a loss scale "
+            message=f"{whose} too small for fp16: at a loss scale "
             f"of {trace.scale:g}, {found.flushed_share:.0%} are flushed to zero and together they "
             f"are {found.gradient_error:.0%} off.",
             remedy=f"Start the loss scale at {wording.scale(scale)}.",

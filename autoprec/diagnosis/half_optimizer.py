@@ -1,13 +1,15 @@
 """What goes wrong when the optimizer itself works in half precision."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from autoprec.core.findings import Finding
+from autoprec.core.measures import Comparison
 from autoprec.core.modes import FP16_SMALLEST
 from autoprec.core.runs import Diagnosis
+from autoprec.core.wording import parameter_share
 from autoprec.trials.trainee import Moment, Trainee
 
 _USE_FP32_WEIGHTS = "Use a mode that updates fp32 weights: fp16-master or a mixed mode."
@@ -17,6 +19,8 @@ _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
 _EPS_FOR_FP16 = (1e-4, 1e-3)
 _NOTABLE_SHARE = 0.05
 _LOST_UPDATES = 0.25
+# With more of the weights in fp32, a mode that keeps them all so is the simpler answer.
+_FEW_PARAMETERS = 0.25
 
 
 def lost_second_moment(trainee: Trainee) -> Diagnosis | None:
@@ -94,6 +98,32 @@ def lost_updates(trainee: Trainee, moment: Moment, step: int | None) -> Diagnosi
         remedy=_USE_FP32_WEIGHTS,
     )
     return Diagnosis(findings=(finding,))
+
+
+def unlike_updates(trainee: Trainee, missed: Sequence[Comparison], step: int | None) -> Diagnosis:
+    """Matrices that move much further than in fp32, or much less far."""
+    recipe, model = trainee.precision.recipe, trainee.model
+    worst = max(missed, key=lambda miss: miss.excess)
+    names = {miss.tensor.rpartition(".")[0] for miss in missed if miss.tensor}
+    kept = tuple(name for name, _ in model.named_modules() if name in {*names, *recipe.keep_fp32})
+    spared = {weight for name in kept for weight in model.get_submodule(name).parameters()}
+    share = sum(w.numel() for w in spared) / sum(w.numel() for w in model.parameters())
+    remedy, remedies = _USE_FP32_WEIGHTS, []
+    if recipe.precision.half_weights and kept != recipe.keep_fp32 and share <= _FEW_PARAMETERS:
+        remedy = f"Keep {', '.join(kept)} in fp32 ({parameter_share(share)}). {remedy}"
+        remedies.append(recipe.replace(keep_fp32=kept))
+    cause, why = "rounding", f"{recipe.precision.half} cannot hold its updates"
+    if recipe.eps:
+        cause, why = "changed-eps", f"eps {recipe.eps:g} changes its updates"
+    finding = Finding(
+        cause=cause,
+        phase="optimizer",
+        step=step,
+        module=worst.tensor.rpartition(".")[0] if worst.tensor else None,
+        message=f"{worst.complaint}, though the gradients agree: {why}.",
+        remedy=remedy,
+    )
+    return Diagnosis(findings=(finding,), remedies=tuple(remedies), knobs=("keep_fp32",))
 
 
 def _fp16_second_moments(trainee: Trainee) -> Iterator[tuple[str, float, Tensor]]:

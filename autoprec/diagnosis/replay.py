@@ -1,7 +1,6 @@
 """Making a pass again, under the tracer and in any precision, without changing the model."""
 
 import math
-import traceback
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -12,8 +11,8 @@ from autoprec.core.recipe import Recipe
 from autoprec.instruments import bulk
 from autoprec.instruments.ops import sample_of
 from autoprec.instruments.tracer import SAMPLE_SIZE, Op, Tracer
-from autoprec.training.buffers import BufferSnapshot
 from autoprec.training.layout import Layout
+from autoprec.trials.model_state import ModelState, disturb
 from autoprec.trials.trainee import Moment, Trainee
 from autoprec.workload.user_code import (
     UserCodeError,
@@ -38,6 +37,7 @@ class Trace:
     scale: float
     ops: list[Op] = field(default_factory=list)
     loss: float = math.nan
+    """For a call of `evaluate`, minus its score."""
     raised: Raised | None = None
     spoiled: Op | None = None
     """The op that wrote a non-finite loss or gradient, if there is one."""
@@ -56,6 +56,7 @@ def replay(
     *,
     scale: float | None = None,
     keep_samples: bool = False,
+    disturbance: float = 0.0,
 ) -> Trace:
     """With no recipe, in strict fp32. With a loss scale, backward too."""
     model = trainee.model
@@ -63,10 +64,15 @@ def replay(
     trace, tracer = Trace(scale or 1.0), Tracer(model, keep_samples=keep_samples)
     backward = scale is not None and moment.training
     with layout.borrowed(), nullcontext() if recipe else trainee.in_strict_fp32():
-        buffers = BufferSnapshot(model)
-        buffers.take()
-        batch = trainee.prepare(moment)
+        state = ModelState(model, weights=bool(disturbance))
+        if disturbance:
+            disturb(model.parameters(), disturbance, seed=0)
         try:
+            if moment.scored:
+                with tracer:
+                    trace.loss = -(trainee.metric(moment, layout) or 0.0)
+                return trace
+            batch = trainee.prepare(moment)
             with tracer, torch.set_grad_enabled(backward):
                 loss = trainee.loss(batch, layout)
                 trace.loss = loss.item()
@@ -82,9 +88,9 @@ def replay(
             trace.raised = _raised(error.__cause__ or error, trainee, tracer)
         finally:
             model.zero_grad()
-            buffers.restore()
+            state.restore()
             trainee.report(int(backward))
-    trace.ops = tracer.ops
+            trace.ops = tracer.ops
     return trace
 
 
@@ -98,13 +104,12 @@ def _read_gradients(trainee: Trainee, tracer: Tracer, trace: Trace) -> None:
 
 
 def _raised(error: BaseException, trainee: Trainee, tracer: Tracer) -> Raised:
-    names = {id(module): name for name, module in trainee.model.named_modules()}
-    owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = trainee.module_that_raised(error)
     frame = innermost_frame(error, "user", "library")
     op, constants = tracer.failed_op or (None, [])
     return Raised(
         error=error.with_traceback(None),
-        module=next((names[owner] for owner in reversed(owners) if owner in names), None),
+        module=module,
         source=source_line(*frame) if frame else None,
         op=op or None,
         constants=constants,

@@ -8,12 +8,12 @@ from typing import ClassVar
 
 import torch
 
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import FP16_MAX
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
 from autoprec.core.results import ScannedBatch
 from autoprec.core.runs import Diagnosis
-from autoprec.core.verdict import MIN_HEADROOM
 from autoprec.diagnosis.saved import examine
 from autoprec.instruments.ranges import RangeWatcher
 from autoprec.training.buffers import BufferSnapshot
@@ -50,7 +50,7 @@ class Scan(Task[Scanned]):
                 nearest = heapq.nlargest(_LISTED, [*nearest, scanned], lambda s: _danger(s[0]))
                 buffers.restore()
             worst, moment = nearest[0]
-            faulty = _danger(worst) > FP16_MAX / MIN_HEADROOM
+            faulty = _danger(worst) > FP16_MAX / LIMITS.headroom
             return Scanned(
                 nearest=tuple(batch for batch, _ in nearest if _danger(batch)),
                 batches=sum(counts.values()),

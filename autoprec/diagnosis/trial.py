@@ -5,9 +5,11 @@ from functools import cached_property
 from itertools import islice
 from typing import ClassVar
 
-from autoprec.core.findings import Finding
+from autoprec.core.findings import Finding, Phase
+from autoprec.core.learning import diverged, loss_exploded, ruinous
+from autoprec.core.measures import Comparison, Measure, Pair, movements
 from autoprec.core.runs import Diagnosis, Fault, Run
-from autoprec.core.verdict import Pair, diverged, far_above, judge, loss_exploded
+from autoprec.core.verdict import judge
 from autoprec.diagnosis import half_optimizer
 from autoprec.diagnosis.beyond_precision import bad_data, divergence, in_fp32_too
 from autoprec.diagnosis.examination import Examination
@@ -19,8 +21,6 @@ from autoprec.trials.task import Task
 from autoprec.trials.trainee import Moment, Trainee
 
 _OTHER_TRAINING_BATCHES = 4
-# Beyond this the arithmetic is the likelier culprit, even with a half-precision optimizer.
-_GROSS_GRADIENT_ERROR = 0.2
 
 
 class Trial(Task[Run]):
@@ -63,6 +63,22 @@ def unexplained(run: Run) -> Diagnosis:
     return Diagnosis(findings=(finding,))
 
 
+def _unlocated(miss: Comparison, run: Run) -> Diagnosis:
+    message = f"{miss.complaint}, but no single op stands out."
+    remedy = "Use a mode with more precision."
+    phase: Phase | None = "validation"
+    if miss.measure is Measure.GRADIENTS:
+        phase, message = "backward", f"on the same weights and batch: {message}"
+    elif miss.measure not in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
+        phase, message = None, f"{miss.complaint}, though single steps show no op at fault."
+        remedy = f"Small errors add up over the steps. {remedy}"
+    module = miss.tensor.rpartition(".")[0] if miss.tensor else None
+    finding = Finding(
+        cause="rounding", phase=phase, step=run.steps, module=module, message=message, remedy=remedy
+    )
+    return Diagnosis(findings=(finding,))
+
+
 class _Inquest:
     """Decides which kind of fault a run had, while its model is still at hand."""
 
@@ -72,13 +88,14 @@ class _Inquest:
 
     def diagnosis(self) -> Diagnosis | None:
         run, plan = self._run, self._runner.plan
-        if run.fault and run.fault.kind != "behind":
+        if run.fault:
             # After such an error the CUDA context is lost; a replay would only repeat it.
             return None if "CUDA error" in (run.fault.detail or "") else self._of_fault(run.fault)
         if plan.reference is None:
             return self._divergence() if diverged(run) else None
-        status = judge([Pair(run, plan.reference)], plan.limits).status
-        return None if status == "passed" else self._of_gap(failed=status == "failed")
+        pair = Pair(run, plan.reference, plan.controls)
+        misses = judge(pair, plan.rules).misses
+        return self._of_miss(misses[0], pair) if misses else None
 
     def _of_fault(self, fault: Fault) -> Diagnosis | None:
         if fault.phase == "optimizer":
@@ -101,32 +118,46 @@ class _Inquest:
             return Diagnosis(findings=findings, remedies=remedies, knobs=("keep_fp32",))
         return None
 
-    def _of_gap(self, *, failed: bool) -> Diagnosis:
-        trainee, step = self._trainee, self._run.steps
-        moment = self._runner.last_training_moments[0]
-        examination = self._examination(moment, step)
-        if failed and (self._lost_moment or diverged(self._run)):
+    def _of_miss(self, miss: Comparison, pair: Pair) -> Diagnosis:
+        if self._lost_moment or diverged(self._run):
             return self._divergence()
-        if failed and (hidden := examination.of_non_finite(replay(trainee, moment, None))):
-            return hidden
-        diagnosis = examination.of_drift(trainee.precision.loss_scale)
-        error = diagnosis.gradient_error
-        if not failed:
-            return diagnosis
-        if self._run.recipe.precision.half_optimizer and (error or 0.0) < _GROSS_GRADIENT_ERROR:
-            found = half_optimizer.overflowed_second_moment(trainee, step)
-            if found := found or half_optimizer.lost_updates(trainee, moment, step):
-                return found.replace(gradient_error=error)
-        if diagnosis.findings:
-            return diagnosis
-        agreement = "" if error is None else f"; on one batch the gradients are {error:.1%} off"
-        finding = Finding(
-            cause="rounding",
-            step=step,
-            message=f"training falls behind fp32, but no single op stands out{agreement}.",
-            remedy="Small errors add up over the steps. Use a mode with more precision.",
-        )
-        return diagnosis.replace(findings=(finding,))
+        if miss.measure in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
+            found = self._examination(self._worst_validation(miss), self._run.steps).of_validation()
+        elif miss.measure is Measure.GRADIENTS:
+            found = self._of_gradients(miss.tensor)
+        elif miss.measure is Measure.UPDATES:
+            found = self._of_updates(pair)
+        else:  # damage too slight for the same step, unless the controls show that it is chaos
+            found = self._of_gradients(None) or self._of_updates(pair)
+        return found or _unlocated(miss, self._run)
+
+    def _of_gradients(self, tensor: str | None) -> Diagnosis | None:
+        trainee, moment = self._trainee, self._runner.last_training_moments[0]
+        examination = self._examination(moment, self._run.steps)
+        hidden = examination.of_non_finite(replay(trainee, moment, None))
+        return hidden or examination.of_drift(trainee.precision.loss_scale, tensor)
+
+    def _of_updates(self, pair: Pair) -> Diagnosis | None:
+        trainee, step = self._trainee, self._run.steps
+        if not self._runner.plan.rules.compare_updates:
+            return None
+        found = half_optimizer.overflowed_second_moment(trainee, step)
+        missed = [movement for movement in movements(pair) if movement.missed]
+        if missed and not found:
+            found = half_optimizer.unlike_updates(trainee, missed, step)
+        lost = half_optimizer.lost_updates(trainee, self._runner.last_training_moments[0], step)
+        if found and lost and not self._run.recipe.eps:
+            return found.replace(findings=lost.findings)  # the same fault, and better evidence
+        return found or lost
+
+    def _worst_validation(self, miss: Comparison) -> Moment:
+        trainee, moments = self._trainee, self._runner.validation_moments
+        if miss.measure is Measure.OWN_METRIC:
+            return trainee.scoring(moments)
+        own = trainee.validation_losses(moments)
+        with trainee.in_strict_fp32() as layout:
+            true = trainee.validation_losses(moments, layout)
+        return moments[max(range(len(moments)), key=lambda index: own[index] - true[index])]
 
     def _examination(self, moment: Moment, step: int | None) -> Examination:
         others = [*self._first_moments, self._runner.validation_moments[0]]
@@ -148,7 +179,7 @@ class _Inquest:
         if not run.train_losses:
             return False
         loss = replay(self._trainee, self._first_moments[0], None).loss
-        ruined = not math.isfinite(loss) or far_above(loss, run.train_losses[0])
+        ruined = not math.isfinite(loss) or ruinous(loss, run.train_losses[0], run)
         return ruined or (run.recipe.precision.half is None and loss_exploded(run))
 
     def _divergence(self) -> Diagnosis:

@@ -18,7 +18,7 @@ _PRODUCTS = (
 _SUMMED_IN_HALF = (
     *("embedding_dense_backward", "_embedding_bag_dense_backward"),
     *("nll_loss_forward", "nll_loss2d_forward", "_adaptive_avg_pool3d", "avg_pool2d_backward"),
-    *("grid_sampler_2d", "grid_sampler_3d"),
+    *("grid_sampler_2d", "grid_sampler_3d", "_log_softmax"),
 )
 _MISSING_IN_HALF = (
     *("trace", "avg_pool3d", "avg_pool3d_backward"),

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from autoprec.core.baseline import Baseline, load_baseline, save_baseline
+from autoprec.core.baseline import FORMAT, Baseline, load_baseline, save_baseline
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
 from autoprec.core.files import located, shown
@@ -13,7 +13,7 @@ from autoprec.core.findings import Finding
 from autoprec.core.options import Method, Options
 from autoprec.core.progress import Progress
 from autoprec.core.results import BaselineCheck, Check
-from autoprec.diagnosis.assessor import evidence_of
+from autoprec.diagnosis.assessor import evidence_of, figures_of
 from autoprec.regression.gates import Gates, Observed
 from autoprec.regression.observe import observe
 from autoprec.trials.lab import Lab, Source, open_lab
@@ -115,7 +115,7 @@ def _status(checks: list[Check], *, undecided: bool) -> Literal["passed", "faile
 
 
 def _findings(now: Observed) -> tuple[Finding, ...]:
-    runs = [run for run in (now.reference, now.soak) if run and run.diagnosis]
+    runs = [run for run in (now.fp32_failure, now.soak) if run and run.diagnosis]
     found = [finding for run in runs if run.diagnosis for finding in run.diagnosis.findings]
     return (*(now.paired.findings if now.paired else ()), *found)
 
@@ -146,7 +146,7 @@ def _update(path: Path, baseline: Baseline, lab: Lab, now: Observed) -> None:
     evidence = evidence_of(now.paired, now.soak, now.performance, seeds)
     figures = {
         "performance": evidence.performance,
-        "gap": evidence.gap,
+        **figures_of(now.paired.verdict),
         "headroom": evidence.headroom,
     }
     # The other modes' rows described the code as it was.
@@ -155,7 +155,11 @@ def _update(path: Path, baseline: Baseline, lab: Lab, now: Observed) -> None:
     )
     summary = f"Use {baseline.recipe.precision}: it still passes, with the evidence re-recorded."
     updated = baseline.replace(
-        evidence=evidence, candidates=rows, summary=summary, versions=lab.profile.versions
+        format=FORMAT,
+        evidence=evidence,
+        candidates=rows,
+        summary=summary,
+        versions=lab.profile.versions,
     )
     save_baseline(updated, path)
 

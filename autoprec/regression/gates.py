@@ -1,27 +1,27 @@
 """The gates of a check: each compares what was saved with what was just measured."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from autoprec.core.baseline import Baseline
 from autoprec.core.errors import suggestion
+from autoprec.core.learning import diverged
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import Measure
 from autoprec.core.modes import Mode
 from autoprec.core.results import Check, Performance
 from autoprec.core.runs import Fault, Run
-from autoprec.core.verdict import MIN_HEADROOM, Limits, diverged, learns, metric_limit
+from autoprec.core.verdict import Verdict
+from autoprec.core.wording import percent
 from autoprec.diagnosis.assessor import Assessment
-
-# How far a figure may drift from the saved one. The first four are counted, not timed, and repeat
-# exactly on unchanged code; the slack is for harmless edits and other library versions.
-SHARE_KEPT = 0.9
-MEMORY_GROWTH = 1.1
-LEARNING_KEPT = 0.5
-SCALE_KEPT = 1 / 16
-# A quarter more time in the low-precision path leaves 0.8 of the speed-up.
-SPEEDUP_KEPT = 0.9
+from autoprec.regression.fp32_drift import Drift, Fp32Drift
 
 _FAULTS_OF = {"headroom": ("headroom", "growth"), "loss-scale": ("collapse",)}
+_OF_THE_LOSS = (Measure.BEHIND, Measure.AHEAD, Measure.FINAL_LOSS, Measure.OWN_VALIDATION)
+_NO_EVALUATE = "evaluate() is no longer defined"
+_NOT_ESTIMATED = "it was estimated, and this run is on a real device"
 _STOPPED = "the run stopped early"
 
 
@@ -30,7 +30,9 @@ class Observed:
     """What today's code did. A part that is missing has its reason in `obstacle`."""
 
     modules: dict[str, int] | None = None
-    reference: Run | None = None
+    references: list[Run] = field(default_factory=list)
+    """fp32 on the saved seed, and on more if that was worse than the saved evidence."""
+    fp32_failure: Run | None = None
     paired: Assessment | None = None
     soak: Run | None = None
     reduced_share: float | None = None
@@ -40,22 +42,22 @@ class Observed:
 
     @property
     def runs(self) -> list[Run]:
-        paired = [run for run, _ in self.paired.pairs] if self.paired else []
+        paired = self.paired.runs if self.paired else []
         return [*paired, *filter(None, [self.soak])]
 
     @property
     def faults(self) -> list[Fault]:
-        return [run.fault for run in filter(None, [self.reference, *self.runs]) if run.fault]
+        return [run.fault for run in filter(None, [self.fp32_failure, *self.runs]) if run.fault]
 
     @property
     def complete(self) -> bool:
-        return self.soak is not None and all(fault.kind == "behind" for fault in self.faults)
+        return self.soak is not None and not self.faults
 
 
 def speed_limit(saved: Performance) -> float:
     """From the low end of the saved interval, in case that measurement was a lucky one."""
     low = saved.speedup_interval[0] if saved.speedup_interval else saved.speedup
-    return SPEEDUP_KEPT * (low or 1.0)
+    return LIMITS.speedup_kept * (low or 1.0)
 
 
 class Gates:
@@ -72,9 +74,14 @@ class Gates:
         """Only those that apply to the recipe."""
         mode = self._recipe.precision
         yield self._finite()
-        if self._saved.gap is not None or self._recipe != self._baseline.reference:
+        saved, fp32 = self._saved, Fp32Drift(self._baseline, self._now.references)
+        compared = saved.gap is not None or saved.gradient_error is not None
+        if compared or self._recipe != self._baseline.reference:
+            yield self._gradients()
+            if mode.half_optimizer or self._recipe.eps != self._baseline.reference.eps:
+                yield self._updates()
             yield self._gap()
-            if self._saved.metric is not None:
+            if saved.metric is not None or any(run.metric is not None for run in self._now.runs):
                 yield self._metric()
         if mode.half == "fp16":
             yield self._headroom()
@@ -85,53 +92,95 @@ class Gates:
         if mode is not Mode.FP32:
             yield self._reduced_share()
         yield self._memory()
-        yield self._learning()
+        # A model that had converged has no learning to guard, but one that never moves has a fault.
+        if saved.fp32_learns or any(not run.weights_moved for run in self._now.references):
+            yield self._learning(fp32)
+        yield self._drift("fp32-final-loss", saved.fp32_final_loss, fp32.final_loss)
+        if saved.fp32_metric is not None:
+            yield self._drift("fp32-metric", saved.fp32_metric, fp32.metric)
+        if saved.performance.speed_source == "estimated":
+            yield self._step_time()
         if mode is not Mode.FP32:
             yield self._speedup()
 
     def _finite(self) -> Check:
         now = self._now
         row = self._row("finite", saved=max(self._saved.paired_steps, self._saved.soak_steps))
-        elsewhere = ("behind", *(kind for kinds in _FAULTS_OF.values() for kind in kinds))
+        elsewhere = [kind for kinds in _FAULTS_OF.values() for kind in kinds]
         limit = self._baseline.options.steps
         row = row.replace(limit=limit, bound="at least")
-        for run in filter(None, [now.reference, *now.runs]):
+        for run in filter(None, [now.fp32_failure, *now.runs]):
             if run.fault and run.fault.kind not in elsewhere:
-                whose = "fp32: " if run is now.reference else ""
+                whose = "fp32: " if run is now.fp32_failure else ""
                 return _failed(row.replace(now=run.steps), whose + run.fault.summary)
+        if now.fp32_failure:
+            return _failed(row, "fp32 diverges")
         if now.soak and diverged(now.soak):
             return _failed(row, "the soak diverges")
         if not now.complete:
             return self._skipped(row)
         return row.replace(now=max(run.steps for run in now.runs))
 
-    def _gap(self) -> Check:
-        limit = self._baseline.options.tolerance
-        row = self._row("gap", saved=self._saved.gap, limit=limit, unit="share")
-        paired = self._now.paired
-        if paired is None or (paired.run.fault and paired.verdict.gap is None):
+    def _gradients(self) -> Check:
+        row = self._row("gradients", saved=self._saved.gradient_error, unit="share")
+        verdict = self._verdict
+        if verdict is None:
             return self._skipped(row)
-        verdict, row = paired.verdict, row.replace(now=paired.verdict.gap)
-        only_the_metric = verdict.reason.startswith("metric") and (verdict.gap or 0.0) <= limit
-        if verdict.status == "passed" or (only_the_metric and self._saved.metric is not None):
-            return row
-        return row.replace(status=verdict.status, reason=verdict.reason)
+        found = verdict.of(Measure.GRADIENTS)
+        if found is None or verdict.gradients is None:
+            return self._skipped(row, "fp32 gave no gradient to compare with")
+        if found.missed:
+            return _failed(row.replace(now=found.value, limit=found.limit), found.complaint)
+        total = verdict.gradients
+        return row.replace(now=total.own, limit=total.allowed(LIMITS.gradient_error))
+
+    def _updates(self) -> Check:
+        row, verdict = self._row("updates", unit="times"), self._verdict
+        if verdict is None:
+            return self._skipped(row)
+        if (found := verdict.of(Measure.UPDATES)) is None:
+            return self._skipped(row, "fp32's weights do not move")
+        row = row.replace(now=math.exp(found.value), limit=math.exp(found.limit))
+        return _failed(row, found.complaint) if found.missed else row
+
+    def _gap(self) -> Check:
+        row, verdict = self._row("gap", saved=self._saved.gap, unit="share"), self._verdict
+        if verdict is None:
+            return self._skipped(row.replace(limit=self._baseline.options.tolerance))
+        behind = verdict.of(Measure.BEHIND)
+        row = row.replace(now=verdict.gap, limit=behind and behind.limit)
+        if misses := [miss for miss in verdict.misses if miss.measure in _OF_THE_LOSS]:
+            return _failed(row, misses[0].complaint)
+        if verdict.status != "passed" and not verdict.misses:
+            return row.replace(status=verdict.status, reason=verdict.reason)
+        if verdict.doubt:
+            return row.replace(reason=f"no worse than fp32, but {verdict.doubt.value}")
+        return row.replace(reason=_beside_scatter(verdict.scatter, percent))
 
     def _metric(self) -> Check:
-        saved, paired = self._saved, self._now.paired
-        row = self._row("metric-drop", saved=(saved.fp32_metric or 0.0) - (saved.metric or 0.0))
-        if paired is None or (drop := paired.verdict.metric_drop) is None:
-            gone = paired and paired.verdict.status == "passed"
-            return self._skipped(row, "evaluate() is no longer defined" if gone else None)
-        limits = Limits(metric_tolerance=self._baseline.options.metric_tolerance)
-        limit = metric_limit(paired.pairs[0].reference, limits)
-        row = row.replace(now=drop, limit=limit)
-        return _failed(row, "evaluate() is below fp32's") if drop > limit * (1 + 1e-6) else row
+        saved, verdict = self._saved, self._verdict
+        drop = None if saved.metric is None else (saved.fp32_metric or 0.0) - saved.metric
+        row = self._row("metric-drop", saved=drop)
+        if verdict is None:
+            return self._skipped(row)
+        trained, own = verdict.of(Measure.METRIC), verdict.of(Measure.OWN_METRIC)
+        if (found := own if own and own.missed else trained) is None:
+            return self._skipped(row, _NO_EVALUATE if verdict.comparisons else None)
+        row = row.replace(now=found.value, limit=found.limit)
+        if found.missed:
+            return _failed(row, found.complaint)
+        return row.replace(reason=_beside_scatter(found.scatter, "{:.2g}".format))
+
+    @property
+    def _verdict(self) -> Verdict | None:
+        """None if a fault left nothing to compare."""
+        paired = self._now.paired
+        return paired.verdict if paired and not paired.run.fault else None
 
     def _headroom(self) -> Check:
         rooms = [run.headroom for run in self._now.runs if run.headroom is not None]
         row = self._row("headroom", saved=self._saved.headroom, now=min(rooms, default=None))
-        return self._by_faults(row.replace(limit=MIN_HEADROOM, unit="times", bound="at least"))
+        return self._by_faults(row.replace(limit=LIMITS.headroom, unit="times", bound="at least"))
 
     def _loss_scale(self) -> Check:
         assert self._recipe.loss_scale is not None
@@ -139,7 +188,7 @@ class Gates:
         lowest = min((run.lowest_scale for run in self._now.runs if run.lowest_scale), default=None)
         limit = self._recipe.loss_scale.collapse_point
         if self._against_saved and saved:
-            limit = max(limit, SCALE_KEPT * saved)
+            limit = max(limit, LIMITS.scale_kept * saved)
         row = self._row("loss-scale", saved=saved, now=lowest, limit=limit, bound="at least")
         paired = self._now.paired
         if paired and paired.failed and paired.diagnosis.knobs == ("loss_scale",):
@@ -160,14 +209,16 @@ class Gates:
 
     def _reduced_share(self) -> Check:
         saved = self._saved.performance.reduced_share
-        row = self._row("reduced-share", saved=saved, limit=SHARE_KEPT * saved, unit="share")
+        row = self._row(
+            "reduced-share", saved=saved, limit=LIMITS.reduced_share_kept * saved, unit="share"
+        )
         row = row.replace(now=self._now.reduced_share, bound="at least")
         return self._by_limit(row, "less of the matmul work runs in reduced precision")
 
     def _memory(self) -> Check:
         saved, now = self._saved.performance, self._now.performance
         row = self._row(
-            "memory", saved=saved.memory_bytes, limit=MEMORY_GROWTH * saved.memory_bytes
+            "memory", saved=saved.memory_bytes, limit=LIMITS.memory_growth * saved.memory_bytes
         )
         row = row.replace(unit="bytes", estimated=saved.memory_source == "estimated")
         if self._now.reduced_share is not None and (
@@ -176,32 +227,52 @@ class Gates:
             return self._skipped(row, f"it was {saved.memory_source} on other hardware")
         return self._by_limit(row.replace(now=now and now.memory_bytes), "a step needs more memory")
 
-    def _learning(self) -> Check:
+    def _learning(self, fp32: Fp32Drift) -> Check:
         saved = self._saved.fp32_initial_loss - self._saved.fp32_best_loss
-        row = self._row("fp32-learning", saved=saved, bound="at least")
-        reference = self._now.reference
         if not self._saved.fp32_learns:
-            return self._skipped(row, "fp32 hardly learned when the baseline was saved")
-        if reference is None or reference.fault:
-            return self._skipped(row)
-        # A loss that was merely rescaled has a limit rescaled with it.
-        rescaled = abs(reference.losses[0]) / (abs(self._saved.fp32_initial_loss) or 1.0)
-        row = row.replace(now=reference.progress, limit=LEARNING_KEPT * saved * min(1.0, rescaled))
-        if diverged(reference) or not learns(reference):
-            return _failed(row, "fp32 diverges" if diverged(reference) else "fp32 hardly learns")
-        return self._by_limit(row, "fp32's validation loss improves far less")
+            row = self._row("fp32-learning", saved=saved, bound="at least")
+            return self._skipped(row, "the weights do not move, and fp32 never learned")
+        row = self._drift("fp32-learning", saved, fp32.learning)
+        if self._now.fp32_failure and diverged(self._now.fp32_failure):
+            return _failed(row, "fp32 diverges")
+        if self._now.references and not fp32.learns and not self._now.fp32_failure:
+            return _failed(row, "fp32 hardly learns")
+        return row
+
+    def _drift(self, name: str, saved: float, drift: Drift | None) -> Check:
+        row = self._row(name, saved=saved)
+        if drift is None or self._now.fp32_failure:
+            gone = self._now.references and not self._now.fp32_failure
+            return self._skipped(row, _NO_EVALUATE if gone else None)
+        row = row.replace(now=drift.now, limit=drift.limit, bound=drift.bound)
+        return self._by_limit(row, drift.complaint)
+
+    def _step_time(self) -> Check:
+        saved, now = self._saved.performance.step_ms, self._now.performance
+        row = self._row("step-time", saved=saved, limit=LIMITS.step_time_growth * saved, unit="ms")
+        row = row.replace(estimated=True)
+        if now and now.speed_source != "estimated":
+            return self._skipped(row, _NOT_ESTIMATED)
+        return self._by_limit(row.replace(now=now and now.step_ms), "a step has more work in it")
 
     def _speedup(self) -> Check:
         saved, now = self._saved.performance, self._now.performance
         row = self._row("speed-up", saved=saved.speedup, unit="times", bound="at least")
-        hardware = self._baseline.hardware.name
+        complaint = "slower against fp32 than it was"
         if saved.speed_source == "estimated":
-            row = row.replace(now=now and now.speedup, estimated=True)
-            return self._skipped(row, f"an estimate is no gate; tune on a real {hardware} for one")
-        if not self._now.same_hardware:
+            row = row.replace(estimated=True)
+            if now and now.speed_source != "estimated":
+                return self._skipped(row, _NOT_ESTIMATED)
+        elif self._now.same_hardware:
+            complaint += ", in most of three measurements"
+        else:
+            hardware = self._baseline.hardware.name
             return self._skipped(row, f"it was measured on other hardware ({hardware})")
-        row = row.replace(now=now and now.speedup, limit=speed_limit(saved))
-        return self._by_limit(row, "slower against fp32 than it was, in most of three measurements")
+        if saved.speedup is None:
+            return self._skipped(row, "fp32 did not fit when the baseline was saved")
+        return self._by_limit(
+            row.replace(now=now and now.speedup, limit=speed_limit(saved)), complaint
+        )
 
     def _row(self, name: str, **fields: Any) -> Check:
         return Check(baseline=self._name, name=name, status="passed", **fields)
@@ -222,6 +293,10 @@ class Gates:
 
     def _skipped(self, row: Check, reason: str | None = None) -> Check:
         return row.replace(status="skipped", reason=reason or self._now.obstacle)
+
+
+def _beside_scatter(scatter: float | None, spelt: Callable[[float], str]) -> str | None:
+    return f"fp32's own scatter is {spelt(scatter)}" if scatter else None
 
 
 def _failed(row: Check, reason: str) -> Check:

@@ -2,8 +2,10 @@
 
 from autoprec.core.baseline import Baseline
 from autoprec.core.errors import AutoprecError
+from autoprec.core.limits import LIMITS
 from autoprec.core.modes import Mode
-from autoprec.diagnosis.assessor import Assessor, ReferenceFailure
+from autoprec.diagnosis.assessor import Assessor, ReferenceFailure, further_seeds
+from autoprec.regression.fp32_drift import Fp32Drift
 from autoprec.regression.gates import Observed, speed_limit
 from autoprec.trials.lab import Lab
 from autoprec.trials.performance import estimated, measured
@@ -24,24 +26,24 @@ def observe(lab: Lab, baseline: Baseline, now: Observed) -> None:
     if not set(recipe.keep_fp32) <= now.modules.keys():
         now.obstacle = "the recipe cannot be applied"
         return
-    assessor = Assessor(lab, baseline.reference, steps_ahead=saved.paired_steps + saved.soak_steps)
+    ahead = saved.paired_steps + saved.soak_steps
+    assessor = Assessor(lab, baseline.reference, searching=False, steps_ahead=ahead)
     seed, steps = saved.paired_seed, assessor.full_length(recipe)
     try:
         assessor.fit_in_memory(seed, steps)
-        reference = assessor.reference_run(seed, steps)
-        now.reference = reference if assessor.fp32_fits else None
+        for other in further_seeds(seed, LIMITS.reference_seeds) if assessor.fp32_fits else ():
+            now.references.append(assessor.reference_run(other, steps))
+            if not Fp32Drift(baseline, now.references).wants_more_seeds:
+                break
         assessor.steps_ahead = saved.soak_steps
         if assessor.is_reference(recipe, saved.performance):
             now.paired = assessor.assess_reference(seed)
         else:
             now.paired = assessor.assess(recipe, seed, steps)
-            if now.paired.failed and lab.profile.hardware.kind != "cpu":
-                assessor.measure_noise(seed)
-                now.paired = assessor.assess(recipe, seed, steps)
     except ReferenceFailure as failure:
-        now.reference, now.obstacle = failure.run, "fp32 itself fails"
+        now.fp32_failure, now.obstacle = failure.run, "fp32 itself fails"
         return
-    if any(fault.kind != "behind" for fault in now.faults):
+    if now.faults:
         return
     assessor.steps_ahead = 0
     now.soak = assessor.soak(recipe)

@@ -20,6 +20,7 @@ def candidate_table(candidates: Sequence[Candidate]) -> Table:
         f"speed-up{label or chr(10) + '95% interval'}",
         f"memory\n{costs[0].memory_source}" if costs else "memory",
         "reduced\nmatmul",
+        "grad\nerror",
         "gap to\nfp32",
         "fp16\nheadroom",
         "verdict",
@@ -28,7 +29,8 @@ def candidate_table(candidates: Sequence[Candidate]) -> Table:
         [
             "\n".join([row.precision, *(f"+ {change}" for change in row.changes)]),
             *(_costs(row.performance) if row.performance else [""] * 4),
-            "" if row.gap is None else percent(row.gap),
+            "" if row.gradient_error is None else percent(row.gradient_error),
+            _gap(row),
             times(row.headroom) if row.headroom else "",
             f"{row.status}: {row.reason}" if row.reason else row.status,
         ]
@@ -36,6 +38,12 @@ def candidate_table(candidates: Sequence[Candidate]) -> Table:
     ]
     used = [index for index in range(len(headers)) if any(row[index] for row in rows)]
     return [headers[index] for index in used], [[row[index] for index in used] for row in rows]
+
+
+def _gap(row: Candidate) -> str:
+    if row.gap is None:
+        return ""
+    return percent(row.gap) + ("" if row.gap_scatter is None else f"\n+-{percent(row.gap_scatter)}")
 
 
 def _costs(cost: Performance) -> list[str]:
@@ -57,8 +65,9 @@ def check_row(check: Check) -> list[str]:
     def figure(value: float | None) -> str:
         if value is None:
             return ""
-        if check.unit == "number":
-            return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+        if check.unit in ("number", "ms"):
+            number = f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+            return f"{number} ms" if check.unit == "ms" else number
         return {"share": percent, "times": times, "bytes": size}[check.unit](value)
 
     sign = "<=" if check.bound == "at most" else ">="

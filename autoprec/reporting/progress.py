@@ -2,11 +2,14 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from autoprec.core.progress import Progress
+from autoprec.core.results import Candidate
+from autoprec.reporting.text import speeds_text
 
 _BAR = "{desc:<52.52} {percentage:3.0f}%|{bar:12}| {elapsed}{postfix}"
 _PASSES_BEFORE_AN_ESTIMATE = 10
@@ -45,6 +48,15 @@ class ProgressDisplay(Progress):
             self._bar.total = max(self._total, self._done + 1)
             self._bar.set_postfix_str(self._time_left(), refresh=False)
             self._bar.update(passes)
+
+    def show_speeds(self, candidates: Sequence[Candidate]) -> None:
+        if table := speeds_text(candidates):
+            self.tell(f"speeds, before any test of accuracy\n\n{table}\n")
+
+    def tell(self, news: str) -> None:
+        # tqdm's own write() would fix multiprocessing's start method, even with no bar.
+        write = print if self._bar is None else self._bar.write
+        write(f"{self._title}: {news}", file=sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -41,6 +41,11 @@ def tune_text(result: TuneResult) -> str:
     )
 
 
+def speeds_text(candidates: Sequence[Candidate]) -> str:
+    headers, rows = candidate_table([row for row in candidates if row.performance])
+    return _table(headers[:-1], [row[:-1] for row in rows])
+
+
 def suite_text(result: SuiteResult) -> str:
     rows = []
     for job in result.jobs:
@@ -56,9 +61,15 @@ def baseline_text(baseline: Baseline, model: str | None) -> str:
     evidence = baseline.evidence
     steps = max(evidence.paired_steps, evidence.soak_steps)
     shown = [f"Finite on {counted(evidence.seeds, 'seed')}, for up to {counted(steps, 'step')}."]
-    if evidence.gap is not None:
+    if evidence.gradient_error is not None:
         shown.append(
-            f"Gap to fp32 {percent(evidence.gap)}; final validation loss "
+            f"On the same step, gradients within {percent(evidence.gradient_error)} of fp32's."
+        )
+    if evidence.gap is not None:
+        scatter = evidence.gap_scatter
+        beside = "" if scatter is None else f", where fp32's own scatter is {percent(scatter)}"
+        shown.append(
+            f"Gap to fp32 {percent(evidence.gap)}{beside}; final validation loss "
             f"{evidence.final_loss:.4g} against fp32's {evidence.fp32_final_loss:.4g}."
         )
     return _sections(

@@ -50,6 +50,7 @@ class Updater:
         self.optimizer = optimizer
         self.updates = 0
         self._weights_of_masters: dict[Tensor, Tensor] = {}
+        self._masters_of_weights: dict[Tensor, Tensor] = {}
         self._masters_settled = False
         earlier = _WEIGHTS_OF_MASTERS.pop(optimizer, {})
         self._replace_parameters(earlier)
@@ -77,6 +78,10 @@ class Updater:
     @property
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def updated(self, weight: Tensor) -> Tensor:
+        """What the optimizer steps in this weight's place: its fp32 master, or itself."""
+        return self._masters_of_weights.get(weight, weight)
 
     def gradients(self) -> list[Tensor]:
         """The gradients that the optimizer will use."""
@@ -117,7 +122,8 @@ class Updater:
                 exact = layout.originals.get(weight, weight.data)
                 master = nn.Parameter(exact.to(weight.device, torch.float32))
                 self._weights_of_masters[master] = weight
-        self._replace_parameters({w: master for master, w in self._weights_of_masters.items()})
+                self._masters_of_weights[weight] = master
+        self._replace_parameters(self._masters_of_weights)
         _WEIGHTS_OF_MASTERS[self.optimizer] = self._weights_of_masters
         layout.originals.clear()
         self._follow_loaded_weights()

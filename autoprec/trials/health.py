@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from autoprec.core.runs import Movement
 from autoprec.instruments import bulk
+from autoprec.instruments.ops import sample_of
+from autoprec.training.updater import Updater
+from autoprec.trials.model_state import is_matrix
+
+_SAMPLE_SIZE = 16_384
 
 
 class Health:
@@ -37,3 +43,38 @@ class Health:
 
 def _is_finite(tensor: Tensor) -> bool:
     return bool(bulk.total_norm([tensor]).isfinite() or tensor.isfinite().all())
+
+
+class MovementTracker:
+    """How far each tensor has moved. Every run samples the same positions."""
+
+    def __init__(self, model: nn.Module, updater: Updater) -> None:
+        self._model, self._updater = model, updater
+        self._initial = {name: (t.shape, _sample(t)) for name, t in self._tensors().items()}
+        self._distances: dict[str, tuple[float, ...]] = dict.fromkeys(self._initial, ())
+
+    def record(self) -> dict[str, Movement]:
+        """Add the present distances to the earlier ones."""
+        movement = {}
+        for name, tensor in self._tensors().items():
+            # A cache may have appeared, or grown.
+            if name in self._distances and tensor.shape == self._initial[name][0]:
+                moved = (_sample(tensor) - self._initial[name][1]).nan_to_num(0, 0, 0)
+                distances = (*self._distances[name], moved.square().mean().sqrt().item())
+                movement[name] = Movement(tensor.numel(), is_matrix(tensor), distances)
+        self._distances = {name: moved.distances for name, moved in movement.items()}
+        return movement
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Frozen weights and buffers too, since a moving average lives in those."""
+        tensors = {name: self._updater.updated(w) for name, w in self._model.named_parameters()}
+        tensors |= {name: b for name, b in self._model.named_buffers() if is_matrix(b)}
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel()
+        }
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return sample_of(tensor, _SAMPLE_SIZE).to("cpu").double()

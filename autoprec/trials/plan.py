@@ -3,7 +3,15 @@
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
 from autoprec.core.runs import Run
-from autoprec.core.verdict import Limits
+from autoprec.core.verdict import Rules
+
+
+class Control(Record):
+    """Disturbs an fp32 run's first step, to see how far fp32 strays from itself."""
+
+    disturbance: float
+    """The most that a weight is moved, as a share of it."""
+    draw: int
 
 
 class Plan(Record):
@@ -18,7 +26,12 @@ class Plan(Record):
     fp32_fits: bool = True
     """If not, the weights cannot be evaluated in fp32 either."""
     reference: Run | None = None
-    """The run to stop early against."""
-    limits: Limits = Limits()
-    repeat: int = 0
-    """Tells two otherwise equal runs apart."""
+    """The fp32 run that it is paired with."""
+    controls: tuple[Run, ...] = ()
+    """Those of the reference, if the updates are to be judged as the run goes."""
+    rules: Rules = Rules()
+    settle_scale: bool = False
+    """Lower the starting scale if the first step overflows."""
+    prune: bool = False
+    """Stop as soon as the verdict is sure to be a failure."""
+    control: Control | None = None

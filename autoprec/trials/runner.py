@@ -1,6 +1,7 @@
 """One training run, watched for faults: the paired kind, and the soak."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
@@ -10,11 +11,14 @@ from typing import Any
 import torch
 
 from autoprec.core.findings import Phase
-from autoprec.core.growth import LONGEST_SOAK, PeakHistory, Peaks
+from autoprec.core.growth import PeakHistory, Peaks
+from autoprec.core.learning import loss_exploded
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import Pair
 from autoprec.core.modes import FP16_MAX, Mode
 from autoprec.core.options import VALIDATION_POINTS
-from autoprec.core.runs import Fault, FaultKind, Run
-from autoprec.core.verdict import MIN_HEADROOM, clearly_behind, loss_exploded
+from autoprec.core.runs import Distance, Fault, FaultKind, Run, SameStep
+from autoprec.core.verdict import judge
 from autoprec.emulation.randomness import paired_randomness
 from autoprec.instruments.ranges import RangeWatcher
 from autoprec.instruments.survey import output_ranges
@@ -22,11 +26,17 @@ from autoprec.training.buffers import BufferSnapshot
 from autoprec.training.layout import Layout
 from autoprec.training.precision import Reading
 from autoprec.trials.bench import Bench
-from autoprec.trials.health import Health
-from autoprec.trials.plan import Plan
+from autoprec.trials.health import Health, MovementTracker
+from autoprec.trials.model_state import disturb
+from autoprec.trials.plan import Control, Plan
+from autoprec.trials.same_step import compare_same_step
 from autoprec.trials.trainee import Moment, Trainee
+from autoprec.trials.validation import untrained_loss, with_control
 from autoprec.workload.batches import batch_size
 from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory, one_line
+
+# Not at step 0: an initialisation's quirks, such as layer scales of 1e-6, are gone in a few steps.
+_SAME_STEP_POINTS = (1, 3, VALIDATION_POINTS)
 
 
 class _Stop(Exception):
@@ -62,6 +72,8 @@ class Runner:
         self.fault: Fault | None = None
         self.moments: list[Moment] = []
         self.last_training_moments: list[Moment] = []
+        self.recent_moments: deque[Moment] = deque(maxlen=LIMITS.same_step_batches)
+        """One pass of each of the latest steps, the newest first."""
         self.history = PeakHistory()
         self.first_gradient_norm: float | None = None
         self.poisoned_buffers: list[str] = []
@@ -78,6 +90,7 @@ class Runner:
         self._train_losses: list[float] = []
         self._validation: list[tuple[int, float]] = []
         self._scales = [(0, self._precision.loss_scale)] if self._precision.scaler else []
+        self._same_steps: list[SameStep] = []
         self._skips = 0
         self._peak = 0.0
         self._closing: dict[str, Any] = {}
@@ -91,6 +104,7 @@ class Runner:
             train_losses=tuple(self._train_losses),
             validation=tuple(self._validation),
             validation_samples=sum(batch_size(m.content) for m in self.validation_moments),
+            same_steps=tuple(self._same_steps),
             scales=tuple(self._scales),
             skips=self._skips,
             peak=self._peak or None,
@@ -120,25 +134,66 @@ class Runner:
         self._precision.clear()
 
     def _train_for_comparison(self) -> None:
-        plan = self.plan
+        plan, trainee = self.plan, self.trainee
         if plan.fp32_fits:
-            self.trainee.calibrate_batch_norms()
-        self._validate_in_fp32()
+            trainee.calibrate_batch_norms()
+            self._validate_in_fp32()
+            with trainee.in_strict_fp32() as layout:
+                untrained = untrained_loss(trainee, self.validation_moments, layout)
+            self._closing["untrained_loss"] = untrained
+        tracker = MovementTracker(trainee.model, self._precision.updater)
+        if plan.control:
+            self._take_disturbed_step(plan.control)
         for point in range(1, VALIDATION_POINTS + 1):
             self._train_until(round(plan.steps * point / VALIDATION_POINTS))
-            self._validate_in_fp32(with_metric=point == VALIDATION_POINTS)
-            if plan.reference and clearly_behind(self.run, plan.reference, plan.limits.tolerance):
-                raise self._stop("behind", "far behind fp32")
-            if point in (1, VALIDATION_POINTS) and not plan.strict:
-                own_validation = self._validate_in_own_precision()
-        self._closing["own_validation"] = None if plan.strict else own_validation
+            if plan.fp32_fits:
+                self._validate_in_fp32()
+            if point in (1, VALIDATION_POINTS):
+                self._closing["movement"] = tracker.record()
+                own_loss = None if plan.strict else self._validate_in_own_precision()
+            if plan.reference and point in _SAME_STEP_POINTS:
+                self._compare_same_step(plan.reference)
         self._closing["weights_moved"] = self._health.weights_moved()
+        metric = self._evaluate_in_fp32() if plan.fp32_fits else None
+        if own_loss is not None:
+            self._compare_validation(own_loss, metric)
+
+    def _take_disturbed_step(self, control: Control) -> None:
+        """Undone afterwards: where rounding the weights is itself the damage, a control that kept
+        the disturbance would suffer alike, and excuse the recipe."""
+        trained = [weight for weight in self.trainee.model.parameters() if weight.requires_grad]
+        disturb(trained, control.disturbance, control.draw)
+        self._train_until(1)
+        disturb(trained, control.disturbance, control.draw, undo=True)
+
+    def _compare_same_step(self, reference: Run) -> None:
+        plan = self.plan
+        if found := compare_same_step(self.trainee, self.recent_moments, self._step):
+            self._same_steps.append(found)
+        if plan.prune and self._step < plan.steps:
+            verdict = judge(Pair(self.run, reference, plan.controls), plan.rules)
+            if verdict.misses and verdict.controls_wanted <= len(plan.controls):
+                raise _Stop
+
+    def _compare_validation(self, own_loss: float, metric: float | None) -> None:
+        """Hold the recipe's own validation against fp32's, on the final weights."""
+        trainee, reference, moments = self.trainee, self.plan.reference, self.validation_moments
+        own_metric = self._evaluate_in_own_precision()
+        if reference is None:
+            return
+        self._closing["own_validation"] = Distance(own_loss - self._validation[-1][1])
+        if metric is not None and own_metric is not None:
+            self._closing["own_metric"] = Distance(metric - own_metric)
+        self._closing |= with_control(
+            trainee, moments, self.run, reference, self.plan.rules.tolerances
+        )
 
     def _soak(self) -> None:
-        length, longest = self.plan.steps, LONGEST_SOAK * self.plan.steps
+        self._closing["untrained_loss"] = untrained_loss(self.trainee, self.validation_moments)
+        length, longest = self.plan.steps, LIMITS.longest_soak * self.plan.steps
         while True:
             self._train_until(length)
-            self._closing["own_validation"] = self._validate_in_own_precision()
+            self._validate_in_own_precision()
             first = length == self.plan.steps
             if length == longest or not self.history.warrants_longer_run(first_checkpoint=first):
                 break
@@ -160,7 +215,7 @@ class Runner:
         trainee, usual = self.trainee, len(self.validation_moments)
         if usual >= trainee.job.method.val_batches:
             batches = trainee.job.data.one_epoch(self.plan.seed, validation=True)
-            for batch in islice(batches, usual, LONGEST_SOAK * usual):
+            for batch in islice(batches, usual, LIMITS.longest_soak * usual):
                 yield trainee.moments([batch], None)
 
     def _train_until(self, last: int) -> None:
@@ -174,6 +229,7 @@ class Runner:
         self._step += 1
         batches = list(islice(self._batches, self._accumulate))
         self.moments = self.last_training_moments = self.trainee.moments(batches, self._step)
+        self.recent_moments.appendleft(self.moments[0])
         self._buffers.take()
         while True:
             reading, peaks = self._forward_and_backward()
@@ -185,7 +241,9 @@ class Runner:
                 )
             self._require_headroom(peaks, "forward")
             if reading.finite:
-                break
+                if not self._begins_again():
+                    break
+                continue
             if scaler is None or not scaler.settings.dynamic:
                 raise self._stop("non-finite", "non-finite gradients")
             scaler.record(overflowed=True)
@@ -211,6 +269,23 @@ class Runner:
         if scaler and scaler.scale != self._scales[-1][1]:
             self._scales.append((self._step, scaler.scale))
 
+    def _begins_again(self) -> bool:
+        """After overflows at step 1, start over with a notch to spare.
+
+        The run is then the one that the saved recipe would make, and need not be repeated.
+        """
+        scaler = self._precision.scaler
+        if not (self.plan.settle_scale and scaler and self._step == 1 and self._skips):
+            return False
+        if "settled_scale" in self._closing or scaler.scale < 2 * min(1.0, scaler.settings.init):
+            return False
+        scaler.record(overflowed=True)
+        self._precision.clear()
+        self._buffers.restore()
+        self._skips, self._scales = 0, [(0, scaler.scale)]
+        self._closing["settled_scale"] = scaler.scale
+        return True
+
     def _forward_and_backward(self) -> tuple[Reading, Peaks]:
         watcher = self._watcher if self.plan.soak or self._step == 1 else None
         for moment in self.moments:
@@ -223,15 +298,33 @@ class Runner:
         reading = self._precision.read(watcher.unread if watcher else ())
         return reading, watcher.peaks(reading.extras) if watcher else {}
 
-    def _validate_in_fp32(self, *, with_metric: bool = False) -> None:
-        if not self.plan.fp32_fits:
-            return
+    def _validate_in_fp32(self) -> None:
         with self.trainee.in_strict_fp32() as layout:
             self._validation.append((self._step, self._validate(self.validation_moments, layout)))
-            if with_metric:
-                metric = self._closing["metric"] = self.trainee.metric(self.moments, layout)
-                if metric is not None and not math.isfinite(metric):
-                    raise self._stop("non-finite", f"evaluate() is {metric}")
+
+    def _evaluate_in_fp32(self) -> float | None:
+        with self.trainee.in_strict_fp32() as layout:
+            metric = self._closing["metric"] = self._evaluate(layout)
+        return metric
+
+    def _evaluate_in_own_precision(self) -> float | None:
+        try:
+            with self._watcher or nullcontext():
+                metric = self._evaluate(None)
+        except UserCodeError as error:
+            cause = error.__cause__ or error
+            if self.trainee.module_that_raised(cause) is not None or is_out_of_memory(cause):
+                raise
+            metric, self._closing["evaluate_error"] = None, str(error).partition("\n")[0]
+        self._require_headroom(self._watcher.peaks() if self._watcher else {}, "validation")
+        return metric
+
+    def _evaluate(self, layout: Layout | None) -> float | None:
+        self._phase, self.moments = "validation", [self.trainee.scoring(self.validation_moments)]
+        metric = self.trainee.metric(self.moments[0], layout)
+        if metric is not None and not math.isfinite(metric):
+            raise self._stop("non-finite", f"evaluate() is {metric}")
+        return metric
 
     def _validate_in_own_precision(self, moments: list[Moment] | None = None) -> float:
         watching: AbstractContextManager[Any] = self._watcher or nullcontext()
@@ -251,7 +344,7 @@ class Runner:
 
     def _require_headroom(self, peaks: Peaks, phase: Phase) -> None:
         self._peak = max([self._peak, *peaks.values()])
-        if self._peak > FP16_MAX / MIN_HEADROOM:
+        if self._peak > FP16_MAX / LIMITS.headroom:
             self._phase = phase
             summary = "hidden overflow" if math.isinf(self._peak) else "near the fp16 limit"
             raise self._stop("headroom", summary)

@@ -1,5 +1,6 @@
 """One model in training, and the passes that can be made over it."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ class Moment:
     position: int | None
     randomness: int | RandomState
     training: bool
+    scored: bool = False
+    """A call of `evaluate`. The content is then all of its batches."""
 
 
 @dataclass
@@ -122,10 +125,24 @@ class Trainee:
             if finite:  # otherwise the first step will show the fault
                 layer.load_state_dict(found, strict=False)
 
-    def metric(self, moments: list[Moment], layout: Layout) -> float | None:
-        self.prepare(moments[0])
-        with torch.no_grad():
-            return self.job.evaluate(self.model, [layout.cast(m.content) for m in moments])
+    def scoring(self, validation: list[Moment]) -> Moment:
+        """The call of `evaluate` on these batches."""
+        batches = [moment.content for moment in validation]
+        return Moment(batches, None, validation[0].randomness, training=False, scored=True)
+
+    def metric(self, scoring: Moment, layout: Layout | None = None) -> float | None:
+        numerics, batches = layout or self.precision.layout, self.prepare(scoring)
+        with torch.no_grad(), numerics.autocast():
+            score = self.job.evaluate(self.model, [numerics.cast(batch) for batch in batches])
+        self.report(0)
+        return score
+
+    def module_that_raised(self, error: BaseException) -> str | None:
+        """The innermost one in the traceback: empty for the model itself, None outside it."""
+        names = {id(module): name for name, module in self.model.named_modules()}
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = (id(frame.f_locals.get("self")) for frame in reversed(frames))
+        return next((names[owner] for owner in owners if owner in names), None)
 
 
 def _has_untrained_statistics(module: nn.Module) -> bool:

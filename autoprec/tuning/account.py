@@ -1,11 +1,15 @@
 """The outcome of a contest, in words: the recommendation, its reasons, and its limits."""
 
+from collections.abc import Sequence
+
 from autoprec.core.findings import Finding
+from autoprec.core.learning import has_converged, learns
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.core.results import Performance
-from autoprec.core.verdict import learns
+from autoprec.core.verdict import Doubt
 from autoprec.core.wording import counted, parameter_share, percent, size, times
+from autoprec.diagnosis.assessor import Assessment
 from autoprec.tuning.contest import Contest
 from autoprec.tuning.ranking import NOISE, Contender
 
@@ -15,12 +19,10 @@ _BOUNDS = {
     "launch": "launch-bound: the GPU waits for Python to hand it small kernels",
 }
 _WHAT_TO_CHANGE = {
-    "fp32 hardly learns": "Raise --steps, change the learning rate, or use an earlier checkpoint.",
-    "runs are not repeatable": "Two runs on one seed got different weights or batches: draw "
-    "from the global generators of torch, numpy or random, or seed your own.",
-    "the seeds disagree": "Training is so chaotic that luck outweighs precision: raise --steps "
-    "and --val-batches, lower the learning rate, or raise --tolerance.",
-    "fp32: out of memory": "The batch cannot be split to fit; tune with a smaller one.",
+    Doubt.NO_LEARNING: "Raise --steps, change the learning rate, or use an earlier checkpoint.",
+    Doubt.NOT_REPEATABLE: "Two runs on one seed got different weights or batches: draw from the "
+    "global generators of torch, numpy or random, or seed your own.",
+    Doubt.NO_REFERENCE: "The batch cannot be split to fit; tune with a smaller one.",
 }
 
 
@@ -33,12 +35,17 @@ def recommendation(contest: Contest, winner: Contender) -> str:
     lab, performance = contest.lab, winner.performance
     recipe = named(winner.recipe, lab.method.own_settings)
     assert performance is not None
+    assert winner.confirmation is not None
+    reference = winner.confirmation.pair.reference
     if winner.mode is Mode.FP32:
         text = f"Stay with {recipe}: {_why_fp32(contest, performance)}."
-        if winner.confirmation and not learns(winner.confirmation.pairs[0].reference):
+        if not (learns(reference) or has_converged(reference)):
             text += " But fp32 hardly learns in these trials, so `check` cannot guard its learning."
         return text
-    fp32 = contest.contenders[0].performance
+    fp32, caveat = contest.contenders[0].performance, _caveat(winner.confirmation)
+    if fp32 and (slower := slower_than_fp32(contest, [winner])):
+        memory = performance.memory_bytes / fp32.memory_bytes
+        return f"{slower} Still, {recipe} passes, in {memory:.0%} of the memory.{caveat}"
     gains = [f"{times(performance.speedup)} the speed of fp32"] if performance.speedup else []
     if fp32:
         gains.append(f"{performance.memory_bytes / fp32.memory_bytes:.0%} of its memory")
@@ -51,7 +58,15 @@ def recommendation(contest: Contest, winner: Contender) -> str:
         text += f" In fp32 the step is {_BOUNDS[fp32.bound]}{now}."
     if lab.method.objective == "speed" and (performance.speedup or 2) < 1 + NOISE and fp32:
         text += " It passes, but it is no faster than fp32 here."
-    return text
+    return text + caveat
+
+
+def _caveat(confirmation: Assessment) -> str:
+    doubt = confirmation.verdict.doubt
+    if doubt is None:
+        return ""
+    why = "the model has converged" if has_converged(confirmation.pair.reference) else doubt.value
+    return f" The pass rests on the gradients, since {why}."
 
 
 def _why_fp32(contest: Contest, fp32: Performance) -> str:
@@ -75,7 +90,7 @@ def refusal(contest: Contest) -> str:
         return "No recipe: training fails in fp32 too, so no precision will help."
     tried = [contender for contender in contest.contenders if contender.state == "given-up"]
     reasons = "; ".join(f"{contender.mode}: {contender.reason}" for contender in tried)
-    text = f"No recipe passes ({reasons})."
+    text = f"{slower_than_fp32(contest, tried)} No recipe passes ({reasons}).".lstrip()
     if tried and all(contender.mode.half_optimizer for contender in tried):
         mixed = ", ".join(f"{contender.mode.half}-mixed" for contender in tried)
         text += f" Try a mode with fp32 weights: {mixed} or fp16-master."
@@ -84,11 +99,31 @@ def refusal(contest: Contest) -> str:
 
 def doubt(winner: Contender) -> str:
     assert winner.confirmation is not None
-    reason = winner.confirmation.verdict.reason
-    advice = _WHAT_TO_CHANGE.get(
-        reason, "Raise --steps or --tolerance, or use deterministic kernels."
-    )
+    verdict = winner.confirmation.verdict
+    assert verdict.doubt is not None
+    reason = verdict.reason
+    if verdict.gradients and verdict.gradients.control:
+        reason += (
+            f", and rounding the weights moves fp32's own gradients by "
+            f"{percent(verdict.gradients.control)}, which would hide any damage"
+        )
+    advice = _WHAT_TO_CHANGE[verdict.doubt]
     return f"The accuracy of {winner.mode} cannot be judged: {reason}. {advice}"
+
+
+def slower_than_fp32(contest: Contest, contenders: Sequence[Contender]) -> str:
+    """A sentence to lead with, if every one of these modes was asked for and costs speed."""
+    lab = contest.lab
+    costs = [c.performance for c in contenders if c.mode in lab.method.precision]
+    speedups = [(cost and cost.speedup) or 1.0 for cost in costs]
+    if not speedups or max(speedups) >= 1 - NOISE:
+        return ""
+    modes = [c.mode for c in contenders if c.mode in lab.method.precision]
+    how = "estimated for" if lab.emulated else "measured on"
+    return (
+        f"{' and '.join(modes)} {'is' if len(modes) == 1 else 'are'} slower than fp32: "
+        f"{' and '.join(map(times, speedups))} its speed, {how} the {lab.hardware.name}."
+    )
 
 
 def changes(contest: Contest, winner: Contender) -> tuple[str, ...]:
@@ -120,48 +155,6 @@ def _motive(finding: Finding) -> str:
     where = f" in {finding.module}" if finding.module else ""
     when = f" ({finding.phase}, step {finding.step})" if finding.phase and finding.step else ""
     return f"without this, {finding.cause}{where}{when}"
-
-
-def shown(contest: Contest, winner: Contender) -> tuple[str, ...]:
-    """What was and was not shown for the recipe."""
-    assert winner.confirmation is not None
-    assert winner.soak is not None
-    lab, confirmation, soak = contest.lab, winner.confirmation, winner.soak
-    run, reference = confirmation.pairs[0]
-    rooms = [room for room in (run.headroom, soak.headroom) if room]
-    lines = [
-        f"Finite on {counted(len(seeds_of(winner)), 'seed')}, for up to "
-        f"{counted(max(run.steps, soak.steps), 'step')}"
-        + (f"; fp16 values stayed {times(min(rooms))} below the limit." if rooms else ".")
-    ]
-    if (gap := confirmation.verdict.gap) is not None and confirmation.verdict.status == "passed":
-        metric = ""
-        if run.metric is not None and reference.metric is not None:
-            metric = f"; metric {run.metric:.4g} against {reference.metric:.4g}"
-        lines.append(
-            f"Gap to fp32 {percent(gap)} (limit {lab.method.tolerance * 100:g}%) on a fresh seed; "
-            f"final validation loss {run.losses[-1]:.4g} against fp32's "
-            f"{reference.losses[-1]:.4g}, from {reference.losses[0]:.4g}{metric}."
-        )
-    if confirmation.twin_gap is not None:
-        lines.append(
-            f"Gap to fp32 with the same optimizer changes {percent(confirmation.twin_gap)}, "
-            "which is the effect of precision alone."
-        )
-    if (error := confirmation.diagnosis.gradient_error) is not None and gap is None:
-        lines.append(f"On one batch, the gradients are within {percent(error)} of fp32's.")
-    unseen = "longer runs, and batches beyond those used"
-    if lab.emulated:
-        unseen = (
-            f"anything on a real {lab.hardware.name} (arithmetic emulated on the CPU); {unseen}"
-        )
-    return (*lines, f"Not shown: {unseen}.")
-
-
-def seeds_of(winner: Contender) -> set[int]:
-    assessments = filter(None, (winner.trial, winner.confirmation))
-    seeds = {run.seed for assessment in assessments for run, _ in assessment.pairs}
-    return seeds | ({winner.soak.seed} if winner.soak else set())
 
 
 def notes(contest: Contest) -> tuple[str, ...]:

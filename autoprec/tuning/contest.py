@@ -1,5 +1,6 @@
 """The steps of a tuning run, from the fp32 reference to a confirmed winner."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from autoprec.core.errors import AutoprecError
@@ -24,14 +25,16 @@ class Contest:
 
     def __init__(self, lab: Lab, study_path: Path | None, *, ranks: bool = True) -> None:
         self.lab = lab
-        self.assessor = Assessor(lab, lab.method.own_settings, steps_ahead=5 * lab.method.steps)
+        self.assessor = Assessor(lab, lab.method.own_settings, steps_ahead=3 * lab.method.steps)
         self.contenders: list[Contender] = []
         self.study: Study | None = None
         self.reference_failures: list[ReferenceFailure] = []
         self.hopeless = False
         """fp32 fails too, and nothing mends it."""
         self.winner: Contender | None = None
+        """The best so far that is confirmed."""
         self._study_path, self._ranks = study_path, ranks
+        self._rated: set[Recipe] = set()
 
     @property
     def reference_findings(self) -> list[Finding]:
@@ -46,18 +49,31 @@ class Contest:
         found = [*self.reference_findings, *(f for c in contenders for f in c.findings)]
         return tuple(dict.fromkeys(found))
 
-    def run(self) -> None:
+    def rank_early(self) -> None:
+        """Speed needs no training, so it is known first, unless fp32 cannot take a step."""
         self.lab.require_support()
+        try:
+            self._performance(self.assessor.reference, final=False)
+        except AccidentError as accident:
+            if accident.fault.kind != "out-of-memory":
+                raise accident_in_fp32(accident.fault) from None
+        except AutoprecError:
+            pass  # the reference will raise it too, or show that divergence provoked it
+        else:
+            self._line_up()
+
+    def run(self, on_new_winner: Callable[[], None] = lambda: None) -> None:
+        """The callback hears of each winner that the search goes on from, and of its withdrawal."""
         assessor = self.assessor
-        seeds = [assessor.seed(SeedFor.SEARCH), assessor.seed(SeedFor.CONFIRMATION)]
-        self.lab.prefetch(map(assessor.fp32_trial, seeds))
-        assessor.fit_in_memory(seeds[0])
+        assessor.fit_in_memory(assessor.seed(SeedFor.SEARCH))
         while True:
             try:
-                self.winner = self._hold()
+                self._hold(on_new_winner)
                 return
             except ReferenceFailure as failure:
                 self.reference_failures.append(failure)
+            self.winner = None
+            on_new_winner()
             stable = None
             if self.reference_failures[-1].diagnosis.knobs and (
                 len(self.reference_failures) <= _MOST_RESTARTS
@@ -66,36 +82,58 @@ class Contest:
             if stable is None:
                 self.hopeless = True
                 return
-            self.assessor.reference = stable
+            self.assessor.reference, self.contenders = stable, []
 
-    def _hold(self) -> Contender | None:
+    def _hold(self, on_new_winner: Callable[[], None]) -> None:
         assessor, method = self.assessor, self.lab.method
-        self.contenders = []
-        assessor.reference_run(assessor.seed(SeedFor.SEARCH))
-        if self.lab.profile.hardware.kind != "cpu":
-            assessor.measure_noise(assessor.seed(SeedFor.SEARCH))
+        seed = assessor.seed(SeedFor.SEARCH)
+        assessor.reference_run(seed)
         self._line_up()
         search = Search(assessor, self._open_study())
-
-        # Mildest first, so that a faster mode is tried only if it could beat one that passed.
         hopefuls = [c for c in self.contenders if c.in_the_running and self._beats_fp32(c)]
-        seed = assessor.seed(SeedFor.SEARCH)
-        self.lab.prefetch(
-            assessor.paired_trial(c.recipe, seed) for c in hopefuls if c.mode is not Mode.FP32
-        )
-        for contender in hopefuls:
-            passed = [other for other in self.contenders if other.state == "passed"]
-            if best([*passed, contender], method.objective) is contender:
-                search.advance(contender)
-        search.explore([c for c in hopefuls if c.in_the_running], method.trials)
+        faster = [c for c in hopefuls if c.mode is not Mode.FP32]
+        self.lab.prefetch(assessor.paired_trial(c.recipe, seed) for c in faster)
+        reported = None
 
-        while (leader := best(self.contenders, method.objective)) and leader.state != "confirmed":
-            state = search.advance(leader)
+        def report_winner() -> None:
+            nonlocal reported
+            if self.winner is not reported:
+                reported = self.winner
+                on_new_winner()
+
+        def advance(contender: Contender) -> None:
+            report_winner()
+            state = search.advance(contender)
             if state == "confirmed":
-                self._rate(leader, final=True)
-            elif state == "passed" and (leader.changes or leader.performance is None):
-                self._rate(leader)
-        return leader
+                self._rate(contender, final=True)
+                leading = self._best_of_proven()
+                self.winner = leading if leading and leading.is_proven else None
+            elif state == "passed" and (contender.changes or contender.performance is None):
+                self._rate(contender)
+
+        # The mildest first, and each to the end, so that a run cut short still has an answer.
+        for contender in faster:
+            while contender.state != "confirmed" and self._best_of_proven(contender) is contender:
+                advance(contender)
+        if method.trials:
+            report_winner()
+            search.explore([c for c in hopefuls if c.trial or c.in_the_running], method.trials)
+        # Exploring may have mended a mode, and a final timing may have changed the order.
+        while (leader := self._leader()) and leader.state != "confirmed":
+            advance(leader)
+        self.winner = leader
+
+    def _best_of_proven(self, *challengers: Contender) -> Contender | None:
+        """fp32 counts as proven: nothing is worth having that does not beat it."""
+        proven = [c for c in self.contenders if c.is_proven or c.mode is Mode.FP32]
+        return best([*proven, *challengers], self.lab.method.objective)
+
+    def _leader(self) -> Contender | None:
+        """A mode that could not be judged leads only if no other is proven to beat fp32."""
+        settled = self.winner is not None and self.winner.mode is not Mode.FP32
+        undecided = [c for c in self.contenders if c.state == "confirmed" and not c.is_proven]
+        running = [c for c in self.contenders if not (settled and c in undecided)]
+        return best(running, self.lab.method.objective)
 
     def _line_up(self) -> None:
         lab, asked = self.lab, self.lab.method.precision
@@ -136,8 +174,6 @@ class Contest:
         """Find what a step of its recipe costs."""
         if not self._ranks or (contender.mode is Mode.FP32 and not self._fp32_runs_whole):
             return
-        activity = "estimating" if self.lab.emulated else "timing"
-        self.lab.progress.stage(f"{activity} {contender.mode}", self.assessor.steps_ahead)
         try:
             contender.performance = self._performance(contender.recipe, final=final)
         except AccidentError as accident:
@@ -162,6 +198,10 @@ class Contest:
 
     def _performance(self, recipe: Recipe, *, final: bool) -> Performance:
         lab, assessor = self.lab, self.assessor
+        if recipe not in self._rated or (final and not lab.emulated):
+            activity = "estimating" if lab.emulated else "timing"
+            lab.progress.stage(f"{activity} {recipe.precision}", assessor.steps_ahead)
+            self._rated.add(recipe)
         fp32 = assessor.reference if assessor.fp32_fits else None
         if lab.method.target:
             return estimated(
@@ -172,7 +212,7 @@ class Contest:
             lab, recipe, fp32, fp32_split=assessor.split, thorough=again, repeat=int(again)
         )
         # A machine's pace drifts between timings; only the ratios within one are comparable.
-        if (first := self.contenders[0].performance) and timed.speedup:
+        if self.contenders and (first := self.contenders[0].performance) and timed.speedup:
             return timed.replace(step_ms=first.step_ms / timed.speedup)
         return timed
 

@@ -15,6 +15,7 @@ from autoprec.trials.lab import Lab, Source, name_of, open_lab, resolve_target
 from autoprec.trials.task import AccidentError
 from autoprec.tuning import account
 from autoprec.tuning.contest import Contest
+from autoprec.tuning.shown import what_was_shown
 
 
 def diagnose(
@@ -55,8 +56,8 @@ def _train(lab: Lab) -> dict[str, Any]:
         contest.run()
         finished = True
     winner, findings, mode = contest.winner, contest.findings, lab.method.precision[0]
-    proven = winner and winner.confirmation and winner.confirmation.verdict.status == "passed"
-    notes = (*lab.profile.notes, *(account.shown(contest, winner) if winner else ()))
+    proven = winner is not None and winner.is_proven
+    notes = (*lab.profile.notes, *(what_was_shown(contest, winner) if winner else ()))
     result: dict[str, Any] = {"findings": findings, "notes": notes}
     if findings:
         summary = f"{mode} fails, and no fix was found."

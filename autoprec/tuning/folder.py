@@ -21,6 +21,7 @@ _STUDY, _JOURNAL, _LOCK = "study.log", ".resume.jsonl", ".lock"
 class Folder:
     path: Path
     earlier: Baseline | None
+    earlier_content: bytes | None
 
     @property
     def baseline(self) -> Path:
@@ -37,6 +38,14 @@ class Folder:
     @property
     def journal(self) -> Path:
         return self.path / _JOURNAL
+
+    def restore_baseline(self) -> None:
+        """Withdraw a recipe that this run has saved, if it has saved any."""
+        with writing(self.baseline):
+            if self.earlier_content is None:
+                self.baseline.unlink(missing_ok=True)
+            elif self.baseline.read_bytes() != self.earlier_content:
+                write_atomically(self.baseline, self.earlier_content)
 
 
 @contextmanager
@@ -55,8 +64,9 @@ def claim(path: Path, model: Path | None) -> Iterator[Folder]:
                 f"another autoprec run is using {shown(path)}; wait for it, or choose another --out"
             ) from None
     try:
-        folder = Folder(path, _earlier_baseline(path / FILE_NAME, model))
+        earlier = _earlier_baseline(path / FILE_NAME, model)
         with writing(path):
+            folder = Folder(path, earlier, (path / FILE_NAME).read_bytes() if earlier else None)
             remove_drafts(path)
         if not (path / ".gitignore").exists():
             write_atomically(path / ".gitignore", f"{_STUDY}*\n{_JOURNAL}\n{_LOCK}\n.*.tmp\n")

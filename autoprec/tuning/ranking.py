@@ -49,6 +49,11 @@ class Contender:
         return self.recipe.precision
 
     @property
+    def is_proven(self) -> bool:
+        confirmation = self.confirmation if self.state == "confirmed" else None
+        return confirmation is not None and confirmation.verdict.status == "passed"
+
+    @property
     def in_the_running(self) -> bool:
         return self.state not in ("given-up", "excluded")
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from autoprec.core.learning import has_converged, learns
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Knob, Recipe
 from autoprec.core.runs import Run
-from autoprec.core.verdict import Verdict, learns
+from autoprec.core.verdict import Verdict
 from autoprec.diagnosis.assessor import Assessor, ReferenceFailure, SeedFor
+from autoprec.diagnosis.trial import Trial
 from autoprec.trials.lab import Lab
 from autoprec.trials.plan import Plan
 from autoprec.tuning.study import BATCH, Study, Ticket
@@ -39,7 +41,7 @@ def stabilise(
         activity = ", ".join(
             ["fp32", *map(recipe.describe, recipe.changes(lab.method.own_settings))]
         )
-        return assessor.run(assessor.fp32_trial(plan.seed, plan.steps, recipe), activity)
+        return assessor.run(Trial(plan=plan.replace(recipe=recipe)), activity)
 
     def attempt(ticket: Ticket) -> None:
         result = run(ticket.recipe, failure.plan)
@@ -48,7 +50,7 @@ def stabilise(
             stable[ticket.recipe] = fmean(result.losses[-3:])
             verdict = Verdict(status="passed", reason="fp32 is stable")
         cost = stable.get(ticket.recipe, 0.0)
-        study.tell(ticket, verdict, cost=cost, tolerance=1.0, pruned=result.fault is not None)
+        study.tell(ticket, verdict, cost=cost, pruned=result.fault is not None)
 
     for remedy in remedies:
         if len(stable) < _ENOUGH_STABLE:
@@ -66,4 +68,5 @@ def stabilise(
 
 
 def _is_stable(run: Run) -> bool:
-    return run.fault is None and run.diagnosis is None and learns(run)
+    """A rate so low, or units so dead, that nothing is learned would be stable too."""
+    return run.fault is None and run.diagnosis is None and (learns(run) or has_converged(run))

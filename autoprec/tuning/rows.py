@@ -2,6 +2,7 @@
 
 from autoprec.core.modes import Mode
 from autoprec.core.results import Candidate
+from autoprec.diagnosis.assessor import figures_of
 from autoprec.tuning.contest import Contest
 from autoprec.tuning.ranking import NOISE, Contender, best
 
@@ -22,7 +23,7 @@ def _row(contest: Contest, contender: Contender) -> Candidate:
         changes=tuple(map(recipe.describe, recipe.changes(contest.lab.method.own_settings))),
         recipe=None if unavailable else recipe,
         performance=contender.performance,
-        gap=assessment and assessment.verdict.gap,
+        **(figures_of(assessment.verdict) if assessment else {}),
         headroom=min(filter(None, (run.headroom for run in runs)), default=None),
     )
 

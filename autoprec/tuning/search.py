@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from autoprec.core.modes import Mode
 from autoprec.core.recipe import KNOBS, Knob, Recipe
 from autoprec.core.runs import Diagnosis, Run
+from autoprec.core.verdict import same_step_speaks
 from autoprec.diagnosis.assessor import Assessment, Assessor, ReferenceFailure, SeedFor
 from autoprec.tuning.ranking import Contender, State
 from autoprec.tuning.reference import is_allowed, open_knobs
@@ -22,7 +24,8 @@ class Search:
     def advance(self, contender: Contender) -> State:
         """Take the contender's next step, and say where that leaves it."""
         steps = self._lab.method.steps
-        self._assessor.steps_ahead = 2 * self._assessor.full_length(contender.recipe) + 2 * steps
+        longer = self._assessor.full_length(contender.recipe)
+        self._assessor.steps_ahead = 2 * steps + (2 * longer if longer > steps else 0)
         if contender.state == "untried":
             self._adopt(contender, self._try(contender, contender.recipe))
         elif contender.state == "failed":
@@ -46,7 +49,12 @@ class Search:
             for ticket in tickets:
                 contender = by_mode[ticket.recipe.precision]
                 assessment = self._assess(contender, ticket)
-                if contender.state == "failed" and not assessment.failed:
+                mendable = contender.state in ("failed", "given-up") and contender.trial
+                if (
+                    mendable
+                    and not assessment.failed
+                    and not self._is_rejected(contender, ticket.recipe)
+                ):
                     self._adopt(contender, assessment)
 
     def _repair(self, contender: Contender) -> None:
@@ -101,23 +109,24 @@ class Search:
                     self._adopt(contender, assessment)
 
     def _confirm(self, contender: Contender) -> None:
-        """Pass on a seed that the search never saw, then soak on a third."""
+        """Pass as the recipe will be saved, then soak on another seed."""
         assessor, trial = self._assessor, contender.trial
         assert trial is not None
-        seed = assessor.seed(SeedFor.CONFIRMATION) + len(contender.seeds)
         assessor.steps_ahead = 2 * self._lab.method.steps
-        confirmation = trial
+        confirmation, seed = trial, trial.run.seed
+        if self._needs_fresh_seed(trial):
+            seed = assessor.seed(SeedFor.CONFIRMATION) + len(contender.seeds)
         is_reference = assessor.is_reference(contender.recipe, contender.performance)
         if trial.verdict.status == "passed" and not is_reference:
             steps = assessor.full_length(contender.recipe)
-            confirmation = assessor.assess(contender.recipe, seed, steps)
+            if (seed, contender.recipe) != (trial.run.seed, trial.recipe):
+                confirmation = assessor.assess(contender.recipe, seed, steps)
             # The saved recipe must be the one that was tested, starting scale and all.
-            while (
-                not confirmation.failed
-                and (settled := self._settled(confirmation)) != contender.recipe
-            ):
-                contender.recipe = settled
-                confirmation = assessor.assess(settled, seed, steps)
+            while not confirmation.failed:
+                contender.recipe = self._settled(confirmation)
+                if contender.recipe == confirmation.recipe:
+                    break
+                confirmation = assessor.assess(contender.recipe, seed, steps)
         if confirmation.failed:
             contender.seeds.append(seed)
             contender.trial = confirmation
@@ -127,6 +136,8 @@ class Search:
             return
         assessor.steps_ahead = 0
         soak = assessor.soak(contender.recipe)
+        if soak.diagnosis and soak.diagnosis.is_divergence:
+            assessor.require_stable_reference(contender.mode, soak.seed)
         if soak.fault or soak.diagnosis:
             self._fail(contender, soak, soak.fault.summary if soak.fault else "diverges")
         else:
@@ -135,6 +146,12 @@ class Search:
                 confirmation,
                 soak,
             )
+
+    def _needs_fresh_seed(self, trial: Assessment) -> bool:
+        """One seed will do where the same step vouches for the recipe, and nothing was fitted."""
+        recipe = trial.recipe
+        fitted = recipe.in_mode(Mode.FP32) != self._assessor.reference
+        return recipe.precision.half_optimizer or fitted or not same_step_speaks(trial.run)
 
     def _try(self, contender: Contender, recipe: Recipe) -> Assessment:
         return self._assess(contender, self._study.enqueue(recipe, self._assessor.reference))
@@ -153,8 +170,7 @@ class Search:
             ticket,
             assessment.verdict,
             cost=contender.rank + self._changes(recipe) / 10,
-            tolerance=self._lab.method.tolerance,
-            pruned=assessment.run.fault is not None,
+            pruned=assessment.failed and assessment.run.steps < self._lab.method.steps,
         )
         return assessment
 
@@ -191,7 +207,7 @@ class Search:
     def _settled(self, assessment: Assessment) -> Recipe:
         """The recipe with a starting scale that needs no skips, and a notch to spare."""
         recipe = assessment.recipe
-        skipped = [run.lowest_scale or 1.0 for run, _ in assessment.pairs if run.skips]
+        skipped = [run.lowest_scale or 1.0 for run in assessment.runs if run.skips]
         if not skipped or not recipe.loss_scale or "loss_scale" in self._lab.method.pin:
             return recipe
         floor = min(1.0, recipe.loss_scale.init)
@@ -211,4 +227,4 @@ class Search:
 
 
 def _distance_from_passing(assessment: Assessment) -> float:
-    return float("inf") if assessment.verdict.gap is None else assessment.verdict.gap
+    return assessment.verdict.excess

@@ -86,15 +86,13 @@ class Study:
                     recipe = recipe.replace(**{knob: self._suggest(trial, knob, recipe, suspects)})
         return Ticket(trial, recipe)
 
-    def tell(
-        self, ticket: Ticket, verdict: Verdict, *, cost: float, tolerance: float, pruned: bool
-    ) -> None:
+    def tell(self, ticket: Ticket, verdict: Verdict, *, cost: float, pruned: bool) -> None:
         trial = ticket.trial
         with self._quietly():
             trial.set_user_attr("recipe", ticket.recipe.to_dict())
             trial.set_user_attr("verdict", f"{verdict.status}: {verdict.reason}")
             # Finite even for a NaN: Optuna learns nothing from a trial that it is told failed.
-            trial.set_constraint("verdict", _violation(verdict, tolerance))
+            trial.set_constraint("verdict", _violation(verdict))
             if pruned:
                 self._study.tell(trial, state=TrialState.PRUNED)
             else:
@@ -151,9 +149,9 @@ def _parameters(recipe: Recipe, knobs: Sequence[Knob]) -> dict[str, Any]:
     return parameters
 
 
-def _violation(verdict: Verdict, tolerance: float) -> float:
+def _violation(verdict: Verdict) -> float:
     if verdict.status != "failed":
         return 0.0
-    if verdict.gap is None:
+    if not verdict.comparisons:
         return 2 * _WORST_FINITE_VIOLATION
-    return min(max(verdict.gap / tolerance, 1.0), _WORST_FINITE_VIOLATION)
+    return min(max(verdict.excess, 1.0), _WORST_FINITE_VIOLATION)

@@ -20,8 +20,11 @@ from autoprec.tuning import account
 from autoprec.tuning.contest import Contest
 from autoprec.tuning.folder import Folder, claim, differences
 from autoprec.tuning.rows import rows
+from autoprec.tuning.shown import seeds_of, what_was_shown
 
 OUT_OF_TIME = "The budget ran out before a recipe was confirmed, so no baseline was saved."
+UNFINISHED = "The search did not finish, so there may be a better recipe."
+CARRY_ON = "Run the command again to carry on."
 
 
 def tune(
@@ -55,46 +58,69 @@ def tune(
 
         lab.resume_from(folder.journal)
         contest = Contest(lab, folder.study)
-        finished = _hold(contest)
-        result = _result(contest, name_of(source), folder, finished=finished)
-        baseline = _baseline(contest, result, model, folder)
-        if baseline:
-            replaced = differences(folder.earlier, baseline) if folder.earlier else ()
-            result = result.replace(baseline=shown(folder.baseline), replaced=replaced)
-        # On a full disk, neither file is replaced.
-        with drafted(folder.report, render_report(result)):
+
+        def save(*, finished: bool) -> TuneResult:
+            result = _result(contest, name_of(source), folder, finished=finished)
+            baseline = _baseline(contest, result, model, folder)
             if baseline:
-                save_baseline(baseline, folder.baseline)
+                replaced = differences(folder.earlier, baseline) if folder.earlier else ()
+                result = result.replace(baseline=shown(folder.baseline), replaced=replaced)
+            # On a full disk, neither file is replaced.
+            with drafted(folder.report, render_report(result)):
+                if baseline:
+                    save_baseline(baseline, folder.baseline)
+                else:
+                    folder.restore_baseline()
+            return result
+
+        def save_meanwhile() -> None:
+            if contest.winner is None:
+                folder.restore_baseline()
+            elif (result := save(finished=False)).recipe:
+                recipe = account.named(result.recipe, options.own_settings)
+                progress.tell(
+                    f"{recipe} is confirmed, and saved in {result.baseline}. The search goes on."
+                )
+
+        try:
+            finished = _hold(contest, save_meanwhile)
+        except AutoprecError:
+            lab.journal.forget_accidents()
+            with suppress(AutoprecError):  # the first error is the one to report
+                folder.restore_baseline()
+            raise
+        lab.journal.flush()
+        result = save(finished=finished)
         if finished:
             lab.journal.discard()
         return result
 
 
-def _hold(contest: Contest) -> bool:
+def _hold(contest: Contest, on_new_winner: Callable[[], None]) -> bool:
     """Whether it finished within the budget."""
-    journal, finished = contest.lab.journal, False
-    try:
-        with suppress(OutOfTime):
-            contest.run()
-            finished = True
-    except AutoprecError:
-        journal.forget_accidents()
-        raise
-    journal.flush()
-    return finished
+    progress = contest.lab.progress
+    with suppress(OutOfTime):
+        contest.rank_early()
+        if slower := account.slower_than_fp32(contest, contest.contenders):
+            progress.tell(slower)
+        progress.show_speeds(rows(contest))
+        contest.run(on_new_winner)
+        return True
+    return False
 
 
 def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> TuneResult:
     lab, winner = contest.lab, contest.winner
     status: Literal["recommended", "none", "inconclusive"]
-    if not finished:
-        status, summary = "inconclusive", f"{OUT_OF_TIME} Run the command again to carry on."
+    if not finished and winner is None:
+        status, summary = "inconclusive", f"{OUT_OF_TIME} {CARRY_ON}"
     elif winner is None or winner.confirmation is None:
         status, summary = "none", account.refusal(contest)
     elif winner.confirmation.verdict.status == "inconclusive":
         status, summary = "inconclusive", account.doubt(winner)
     else:
         status, summary = "recommended", account.recommendation(contest, winner)
+        summary += "" if finished else f" {UNFINISHED} {CARRY_ON}"
 
     notes = account.notes(contest)
     if folder.earlier and status != "recommended":
@@ -120,10 +146,10 @@ def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> 
     )
     if not (winner and winner.confirmation and winner.soak and winner.performance):
         return result
-    result = result.replace(shown=account.shown(contest, winner))
+    result = result.replace(shown=what_was_shown(contest, winner))
     if status != "recommended":
         return result
-    seeds = len(account.seeds_of(winner))
+    seeds = len(seeds_of(winner))
     return result.replace(
         recipe=winner.recipe,
         speedup=winner.performance.speedup,
@@ -135,11 +161,11 @@ def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> 
 def _curves(contest: Contest) -> Curves:
     winner = contest.winner
     if winner and winner.confirmation:
-        run, reference = winner.confirmation.pairs[0]
-        return Curves(reference=reference, candidate=run, soak=winner.soak)
-    if pairs := [contender.trial.pairs[0] for contender in contest.contenders if contender.trial]:
-        run, reference = max(pairs, key=lambda pair: pair.run.steps)  # the one that got furthest
-        return Curves(reference=reference, candidate=run)
+        run, reference, controls = winner.confirmation.pair
+        return Curves(reference=reference, candidate=run, controls=controls, soak=winner.soak)
+    if pairs := [contender.trial.pair for contender in contest.contenders if contender.trial]:
+        run, reference, controls = max(pairs, key=lambda pair: pair.run.steps)  # got furthest
+        return Curves(reference=reference, candidate=run, controls=controls)
     return Curves(reference=next((failure.run for failure in contest.reference_failures), None))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.growth import LONGEST_SOAK
+from autoprec.core.limits import LIMITS
 from autoprec.core.options import Method
 from autoprec.workload import lightning, models
 from autoprec.workload.batches import copy_to
@@ -61,7 +61,7 @@ class Job:
             return model, optimizer, None
         schedule, within = Schedule(optimizer, schedulers), self.method.steps // 3
         if self._outline is None:
-            self._outline = schedule.outline(LONGEST_SOAK * self.method.steps)
+            self._outline = schedule.outline(LIMITS.longest_soak * self.method.steps)
             self.notes |= describe(self._outline, within)
             del model, optimizer, schedulers, schedule, checkpoint
             gc.collect()  # two models may not fit
@@ -97,7 +97,7 @@ class Job:
         if function is None:
             return None
         with calling("evaluate()", function):
-            score = function(model, [copy_to(batch, self._device) for batch in batches])
+            score = function(model, batches)
         try:
             return float(score + 0.0)  # float() alone would take text
         except (TypeError, ValueError, RuntimeError):

@@ -7,6 +7,7 @@
 # faulty: `precision` stays finite but harms the loss, the score or one head (two seeds or more).
 #   Other precisions are unlabelled. The two_heads pair go non-finite in plain fp16-true: their
 #   silent harm comes with the usual repair, an eps of 1e-4.
+#   `fix` names the module that holds the fault: a recipe that keeps it in fp32 is sound.
 # Set thresholds on the calibration half only.
 residual_cnn.py: {about: batch norm and Adam at 1e-2, kind: chaotic, half: calibration}
 jumpy_cnn.py: {about: dropout and Adadelta, kind: chaotic, half: calibration}
@@ -25,10 +26,10 @@ two_towers.py: {about: a contrastive loss with a learned temperature, kind: smoo
 tiny_convnext.py: {about: layer scales of 1e-6, kind: smooth, half: held-out}
 converged_regression.py: {about: a loss that starts at its noise floor, kind: smooth, half: held-out}
 two_heads.py: {about: a larger eps freezes the faint head, kind: faulty, precision: fp16-true, half: calibration}
-gallery_search.py: {about: an overflow that only evaluate meets, kind: faulty, precision: fp16-mixed, half: calibration}
+gallery_search.py: {about: an overflow that only evaluate meets, kind: faulty, precision: fp16-mixed, fix: gallery, half: calibration}
 player_ratings.py: {about: weights near 1500 round to multiples of 8, kind: faulty, precision: bf16-mixed, half: calibration}
 gentle_finetune.py: {about: small updates are rounded away, kind: faulty, precision: bf16-true, half: calibration}
 wide_two_heads.py: {about: a larger eps freezes a wide faint head, kind: faulty, precision: fp16-true, half: held-out}
-place_finder.py: {about: rounded coordinates that only evaluate meets, kind: faulty, precision: bf16-mixed, half: held-out}
-faint_head.py: {about: one head's gradients flush to zero, kind: faulty, precision: fp16-mixed, half: held-out}
-dark_frame_cnn.py: {about: a chaotic CNN whose input is lost under an offset, kind: faulty, precision: bf16-mixed, half: held-out}
+place_finder.py: {about: rounded coordinates that only evaluate meets, kind: faulty, precision: bf16-mixed, fix: geocoder, half: held-out}
+faint_head.py: {about: one head's gradients flush to zero, kind: faulty, precision: fp16-mixed, fix: wear, half: held-out}
+dark_frame_cnn.py: {about: a chaotic CNN whose input is lost under an offset, kind: faulty, precision: bf16-mixed, fix: '0', half: held-out}

@@ -127,3 +127,9 @@ def test_kernels_run_on_several_threads():
     values = model(torch.randn(4, 2, 8, 8, 8).half()).flatten(0, 2)
     (values @ values).sum().backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_a_loss_near_zero_keeps_its_digits(half):
+    logits = torch.tensor([[8.0, 0.0, 0.0]], dtype=half)
+    assert cross_entropy(logits, ZEROS[:1]).item() == pytest.approx(6.707e-4, rel=0.005)

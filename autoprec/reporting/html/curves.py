@@ -28,6 +28,7 @@ def recipe_name(recipe: Recipe, result: TuneResult) -> str:
 
 def loss_charts(result: TuneResult) -> Iterator[Chart]:
     reference, candidate = result.curves.reference, result.curves.candidate
+    controls = result.curves.controls
     both = {"reference": reference, "candidate": None if candidate == reference else candidate}
     runs = [(style, recipe_name(run.recipe, result), run) for style, run in both.items() if run]
     paired = "Both runs share initial weights and batches. " if len(runs) == 2 else ""
@@ -36,7 +37,13 @@ def loss_charts(result: TuneResult) -> Iterator[Chart]:
     lines = [_Line(style, name, run, list(run.validation)) for style, name, run in runs]
     if any(line.points for line in lines):
         caption = f"{paired}The weights are evaluated in fp32.{stops}"
-        yield _chart("Validation loss", caption, lines, _loss_axis(lines), dots=True)
+        drawn = [
+            *(_Line("control", "fp32 controls", run, list(run.validation)) for run in controls),
+            *lines,
+        ]
+        if controls:
+            caption += " A control is fp32 with its first step disturbed by rounding."
+        yield _chart("Validation loss", caption, drawn, _loss_axis(drawn), dots=True)
     lines = [line._replace(points=list(enumerate(line.run.train_losses, 1))) for line in lines]
     if any(line.points for line in lines):
         caption = f"Each step's loss, as that run computed it.{stops}"
@@ -87,11 +94,11 @@ def _chart(title: str, caption: str, lines: list[_Line], y: Scale, *, dots: bool
     plot = Plot(title, linear([0, 1, *steps, *faults], whole=True), y)
     plot.axes("step")
     for line in lines:
-        plot.curve(line.points, line.style, dots=dots)
+        plot.curve(line.points, line.style, dots=dots and line.style != "control")
     for step, mode in faults.items():
         x = plot.across(step)
         plot.path(f"M{x:.0f} {plot.top}V{plot.bottom}", "limit")
         side = "end" if x > (plot.left + plot.right) / 2 else "start"
         plot.text(x, plot.top - 5, f"{mode} stopped at step {step}", f"{side} alarm")
-    legend = [(f"stroke {line.style}", line.label) for line in lines if line.points]
-    return Chart(title, caption, [plot], legend)
+    legend = dict.fromkeys((f"stroke {line.style}", line.label) for line in lines if line.points)
+    return Chart(title, caption, [plot], list(legend))

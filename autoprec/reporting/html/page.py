@@ -77,8 +77,17 @@ def _figures(result: TuneResult) -> list[_Figure]:
         figures.append(_Figure("Speed", times(cost.speedup), detail, cost.speed_source))
     detail = "at a step's peak" if cost.fits else "too large for the card"
     figures.append(_Figure("Memory", size(cost.memory_bytes), detail, cost.memory_source))
+    if evidence.gradient_error is not None:
+        detail = "against fp32 on the same step"
+        if evidence.control_gradient_error is not None:
+            detail += f"; {percent(evidence.control_gradient_error)} in its control"
+        figures.append(
+            _Figure("Gradient error", percent(evidence.gradient_error), detail, numerics)
+        )
     if evidence.gap is not None:
         limit = f"of what fp32 learned; limit {100 * result.options.tolerance:g}%"
+        if evidence.gap_scatter is not None:
+            limit = f"of what fp32 learned; its own scatter is {percent(evidence.gap_scatter)}"
         figures.append(_Figure("Gap to fp32", percent(evidence.gap), limit, numerics))
     if evidence.headroom:
         room = times(evidence.headroom)
@@ -91,7 +100,7 @@ def _table(result: TuneResult) -> dict[str, Any]:
     columns = []
     for header in headers:
         name, _, source = header.partition("\n")
-        if name.startswith(("gap", "fp16", "reduced")):  # one name on two lines
+        if name.startswith(("grad", "gap", "fp16", "reduced")):  # one name on two lines
             name = f"{name} {source}"
             source = "emulated" if result.numerics == "emulated" and "reduced" not in name else ""
         columns.append((name, source))

@@ -51,13 +51,13 @@ def trials_chart(result: TuneResult, *, wide: bool) -> Chart | None:
         if status in statuses
     ]
     if result.evidence and _known(gap := result.evidence.gap) and _known(result.speedup):
-        tip = f"Recommended: a gap of {percent(gap or 0)} on a fresh seed"
+        tip = f"Recommended: a gap of {percent(gap or 0)}"
         plot.dot(plot.across(result.speedup or 0), plot.up(gap or 0), 9, "ring", tip)
         legend.append(("ring", "recommended"))
     caption = (
         "Lower and further right is better. Each trial sits at its mode's speed-up. The gap is "
-        "unknown where it broke off or could not be judged. A pass still needs a fresh seed and "
-        "the soak."
+        "unknown where it broke off or could not be judged. A pass beyond the tolerance is "
+        "within fp32's own scatter. Any pass still needs the soak."
     )
     return Chart("Speed against gap to fp32", caption, [plot], legend, wide)
 

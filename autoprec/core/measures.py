@@ -1,0 +1,238 @@
+"""The ways in which a run can differ from fp32, each measured against its limit."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from statistics import fmean, median
+from typing import NamedTuple
+
+from autoprec.core.learning import learns
+from autoprec.core.limits import LIMITS, Tolerances
+from autoprec.core.records import Record
+from autoprec.core.runs import Distance, Movement, Run, SameStep
+from autoprec.core.wording import percent, times
+
+_STILL = 1e-6  # the ratio that stands for no movement at all
+
+
+class Measure(Enum):
+    # On the same weights, so chaos plays no part. Their controls are in the run.
+    GRADIENTS = "gradients"
+    OWN_VALIDATION = "own validation"
+    OWN_METRIC = "own metric"
+    # Between two runs, which chaos can part. Their controls are further runs.
+    UPDATES = "updates"
+    BEHIND = "behind"
+    AHEAD = "ahead"
+    FINAL_LOSS = "final loss"
+    METRIC = "metric"
+
+
+class Pair(NamedTuple):
+    """Runs that share initial weights, batches and dropout masks."""
+
+    run: Run
+    reference: Run
+    controls: tuple[Run, ...] = ()
+    """fp32 again, disturbed once by as much as the recipe's format rounds."""
+
+
+class Comparison(Record):
+    """One measure of one run."""
+
+    measure: Measure
+    value: float
+    limit: float
+    """With the allowance for the scatter."""
+    scatter: float | None
+    """How far fp32 is from itself by this measure. None if no control was run."""
+    complaint: str
+    """A few words to say if it is over the limit."""
+    tensor: str | None = None
+
+    @property
+    def excess(self) -> float:
+        """The value as a multiple of its limit."""
+        return self.value / self.limit if self.limit else math.inf if self.value > 0 else 0.0
+
+    @property
+    def missed(self) -> bool:
+        return self.excess > 1 + 1e-6  # a drop of exactly one sample must not fail on rounding
+
+
+def worst(comparisons: Iterable[Comparison]) -> Comparison | None:
+    return max(comparisons, key=lambda comparison: comparison.excess, default=None)
+
+
+def gradients(step: SameStep) -> Comparison:
+    """The whole gradient if it misses, and otherwise whichever is nearer to its limit."""
+
+    def compared(distance: Distance, tensor: str | None) -> Comparison:
+        whose = f"gradient of {tensor}" if tensor else "gradients"
+        return Comparison(
+            measure=Measure.GRADIENTS,
+            value=distance.own,
+            limit=distance.allowed(
+                LIMITS.tensor_gradient_error if tensor else LIMITS.gradient_error
+            ),
+            scatter=distance.control,
+            complaint=f"{whose} {percent(distance.own)} off",
+            tensor=tensor,
+        )
+
+    total = compared(step.total, None)
+    if total.missed or step.of_tensor is None:
+        return total
+    return worst([total, compared(step.of_tensor, step.tensor)]) or total
+
+
+def damaged(step: SameStep) -> bool:
+    return step.batches >= LIMITS.same_step_batches and gradients(step).missed
+
+
+def on_same_weights(run: Run, reference: Run, tolerances: Tolerances) -> Iterator[Comparison]:
+    """Validation in the recipe's own precision, against the same weights in fp32."""
+    if shift := run.own_validation:
+        learned = _learned(reference)
+        limit = LIMITS.own_validation_tolerances * tolerances.loss
+        yield Comparison(
+            measure=Measure.OWN_VALIDATION,
+            value=shift.own / learned,
+            limit=shift.allowed(limit * learned) / learned,
+            scatter=shift.control and shift.control / learned,
+            complaint=f"validates {percent(shift.own / learned)} worse",
+        )
+    if drop := run.own_metric:
+        yield Comparison(
+            measure=Measure.OWN_METRIC,
+            value=drop.own,
+            limit=drop.allowed(metric_limit(reference, tolerances)),
+            scatter=drop.control,
+            complaint=f"metric down {drop.own:.2g} in its own precision",
+        )
+
+
+def curves(pair: Pair, tolerances: Tolerances, *, hold_final_loss: bool) -> Iterator[Comparison]:
+    run, reference, _ = pair
+    if learns(reference):
+        behind = _against_controls(pair, Measure.BEHIND, gap, tolerances.loss)
+        yield behind.replace(complaint=f"{percent(behind.value)} behind fp32")
+        limit = LIMITS.ahead_tolerances * tolerances.loss
+        ahead = _against_controls(pair, Measure.AHEAD, lambda *runs: -gap(*runs), limit)
+        yield ahead.replace(complaint=f"trains differently, {percent(ahead.value)} ahead of fp32")
+        limit = _final_loss_limit(reference, tolerances, hold=hold_final_loss)
+        final = _against_controls(pair, Measure.FINAL_LOSS, _final_loss_rise, limit)
+        losses = f"{run.losses[-1]:.3g} against {reference.losses[-1]:.3g}"
+        yield final.replace(complaint=f"final loss {losses}")
+    else:
+        limit = tolerances.loss * reference.loss_size
+        late = _against_controls(pair, Measure.FINAL_LOSS, _late_loss_rise, limit)
+        losses = f"{_late_loss(run):.3g} against {_late_loss(reference):.3g}"
+        yield late.replace(complaint=f"late loss {losses}")
+    if run.metric is not None and reference.metric is not None:
+        limit = metric_limit(reference, tolerances)
+        drop = _against_controls(pair, Measure.METRIC, _metric_drop, limit)
+        yield drop.replace(complaint=f"metric down {drop.value:.2g}")
+
+
+def gap(run: Run, reference: Run) -> float:
+    """Mean excess validation loss, as a share of what the reference learned."""
+    # While batch-norm statistics lag, a loss can be in the hundreds. How many says nothing.
+    ceiling = reference.losses[0] + reference.loss_size
+    both = zip(run.losses[1:], reference.losses[1:], strict=True)
+    return (
+        fmean(min(own, ceiling) - min(other, ceiling) for own, other in both) / reference.progress
+    )
+
+
+def metric_limit(reference: Run, tolerances: Tolerances) -> float:
+    """The allowed drop in the metric: never less than one sample is worth."""
+    return max(tolerances.metric, 1 / max(1, reference.validation_samples))
+
+
+def updates(pair: Pair) -> Comparison | None:
+    """The movement that is least like fp32's."""
+    return worst(movements(pair))
+
+
+def movements(pair: Pair) -> list[Comparison]:
+    """Of each weight matrix, and of the model as a whole. Values are logarithms of a ratio.
+
+    A frozen gain or bias is not held against a recipe: the matrix beside it can do its work.
+    """
+
+    def compared(tensor: str | None, point: int) -> Comparison:
+        def log_ratio(run: Run, reference: Run) -> float:
+            own, other = (_moved(each, tensor, point) for each in (run, reference))
+            return math.log(max(own / other, _STILL))
+
+        found = _against_controls(pair, Measure.UPDATES, log_ratio, math.log(LIMITS.movement_ratio))
+        who = f"{tensor} moves" if tensor else "the weights move"
+        complaint = f"{who} {times(math.exp(found.value))} as far as in fp32"
+        if found.value <= math.log(_STILL):
+            complaint = f"{tensor} does not move" if tensor else "the weights do not move"
+        return found.replace(value=abs(found.value), tensor=tensor, complaint=complaint)
+
+    points = min((len(one.distances) for one in pair.run.movement.values()), default=0)
+    return [
+        compared(tensor, point)
+        for point in range(points)
+        for tensor in (None, *_moving_matrices(pair.reference.movement, point))
+        if _moved(pair.reference, tensor, point) and tensor in (None, *pair.run.movement)
+    ]
+
+
+def _moving_matrices(movement: dict[str, Movement], point: int) -> list[str]:
+    moved = {name: one.distances[point] for name, one in movement.items() if one.is_matrix}
+    usual = median([distance for distance in moved.values() if distance] or [0.0])
+    return [name for name in moved if moved[name] > LIMITS.negligible_movement * usual]
+
+
+def _moved(run: Run, tensor: str | None, point: int) -> float:
+    tensors = [one for name, one in run.movement.items() if tensor in (None, name)]
+    return math.sqrt(sum(one.size * one.distances[point] ** 2 for one in tensors))
+
+
+def _against_controls(
+    pair: Pair, measure: Measure, difference: Callable[[Run, Run], float], limit: float
+) -> Comparison:
+    squares = [difference(control, pair.reference) ** 2 for control in pair.controls]
+    scatter = math.sqrt(fmean(squares)) if squares else None
+    return Comparison(
+        measure=measure,
+        value=difference(pair.run, pair.reference),
+        limit=limit + LIMITS.scatter_multiple * (scatter or 0.0),
+        scatter=scatter,
+        complaint="",
+    )
+
+
+def _final_loss_rise(run: Run, reference: Run) -> float:
+    return run.losses[-1] - reference.losses[-1]
+
+
+def _late_loss(run: Run) -> float:
+    """The best of the last half, which one spike cannot spoil."""
+    return min(run.losses[len(run.losses) // 2 + 1 :])
+
+
+def _late_loss_rise(run: Run, reference: Run) -> float:
+    return _late_loss(run) - _late_loss(reference)
+
+
+def _metric_drop(run: Run, reference: Run) -> float:
+    return (reference.metric or 0.0) - (run.metric or 0.0)
+
+
+def _learned(reference: Run) -> float:
+    return max(reference.progress, LIMITS.least_learned * reference.loss_size) or 1.0
+
+
+def _final_loss_limit(reference: Run, tolerances: Tolerances, *, hold: bool) -> float:
+    _, *losses = reference.losses
+    if hold:
+        allowed = max(LIMITS.half_optimizer_final_loss, tolerances.loss) * abs(losses[-1])
+    else:  # the second term is for a loss that ends near zero
+        size = LIMITS.final_loss_tolerances * abs(losses[-1])
+        allowed = tolerances.loss * max(size, losses[0] - min(losses))
+    return allowed or tolerances.loss * reference.progress

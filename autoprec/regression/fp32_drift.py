@@ -1,0 +1,111 @@
+"""Whether fp32 itself trains worse than it did, beyond what another seed would explain.
+
+A refactor that reorders random draws is another seed. So one run that is nearly as good as the
+saved one settles it, and a failure takes several seeds, with an allowance for their scatter.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, geometric_mean, stdev
+from typing import Literal, NamedTuple
+
+from autoprec.core.baseline import Baseline
+from autoprec.core.learning import learns
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import metric_limit
+from autoprec.core.runs import Run
+
+
+class Drift(NamedTuple):
+    now: float
+    limit: float
+    bound: Literal["at most", "at least"]
+    complaint: str
+    settled: bool
+    """Some seed is within the limit even without an allowance for scatter."""
+
+
+class Fp32Drift:
+    """Today's fp32 runs against the saved evidence. A figure is None without runs to give it."""
+
+    def __init__(self, baseline: Baseline, runs: Sequence[Run]) -> None:
+        self._saved, self._tolerances = baseline.evidence, baseline.options.tolerances
+        self._runs = runs
+
+    @property
+    def wants_more_seeds(self) -> bool:
+        drifts = filter(None, (self.learning, self.final_loss, self.metric))
+        stopped_learning = self._saved.fp32_learns and not self.learns
+        return stopped_learning or not all(drift.settled for drift in drifts)
+
+    @property
+    def learns(self) -> bool:
+        return any(map(learns, self._runs))
+
+    @property
+    def learning(self) -> Drift | None:
+        saved = self._saved
+        if not (self._runs and saved.fp32_learns):
+            return None
+        # A loss that was merely scaled down has a limit scaled with it.
+        shrunk = min(1.0, abs(self._runs[0].losses[0]) / (abs(saved.fp32_initial_loss) or 1.0))
+        limit = LIMITS.learning_kept * (saved.fp32_initial_loss - saved.fp32_best_loss) * shrunk
+        best = max(run.progress for run in self._runs)
+        complaint = "fp32's validation loss improves far less"
+        return Drift(best, limit, "at least", complaint, best >= limit)
+
+    @property
+    def final_loss(self) -> Drift | None:
+        if not self._runs:
+            return None
+        losses, saved = (
+            [run.losses[-1] for run in self._runs],
+            self._rescaled * self._saved.fp32_final_loss,
+        )
+        first = self._rescaled * self._saved.fp32_initial_loss
+        size = max(abs(first), abs(self._untrained_loss))
+        limit = saved + LIMITS.final_loss_drift * size
+        positive = min(saved, *losses) > 0
+        if positive:
+            limit = min(limit, LIMITS.final_loss_growth * saved)
+        complaint = f"fp32 ends higher than it did, on {len(losses)} seeds"
+        if min(losses) <= limit or len(losses) == 1:
+            return Drift(min(losses), limit, "at most", complaint, min(losses) <= limit)
+        if positive:  # such losses scatter by a factor
+            limit *= math.exp(LIMITS.scatter_multiple * stdev(map(math.log, losses)))
+            return Drift(geometric_mean(losses), limit, "at most", complaint, False)
+        limit += LIMITS.scatter_multiple * stdev(losses)
+        return Drift(fmean(losses), limit, "at most", complaint, False)
+
+    @property
+    def metric(self) -> Drift | None:
+        saved = self._saved.fp32_metric
+        scores = [run.metric for run in self._runs if run.metric is not None]
+        if saved is None or not scores:
+            return None
+        slack = max(metric_limit(self._runs[0], self._tolerances), LIMITS.metric_drift * abs(saved))
+        limit, complaint = saved - slack, f"fp32 scores lower than it did, on {len(scores)} seeds"
+        if max(scores) >= limit or len(scores) == 1:
+            return Drift(max(scores), limit, "at least", complaint, max(scores) >= limit)
+        limit -= LIMITS.scatter_multiple * stdev(scores)
+        return Drift(fmean(scores), limit, "at least", complaint, False)
+
+    @property
+    def _untrained_loss(self) -> float:
+        """Format 1 does not hold it."""
+        saved = self._saved.fp32_untrained_loss
+        return self._runs[0].untrained_loss or 0.0 if saved is None else self._rescaled * saved
+
+    @property
+    def _rescaled(self) -> float:
+        """By what factor the loss has been multiplied. A bad start raises the first loss alone."""
+        saved, run = self._saved, self._runs[0]
+        if not (saved.fp32_untrained_loss and saved.fp32_initial_loss and run.untrained_loss):
+            return 1.0
+        factors = (
+            run.untrained_loss / saved.fp32_untrained_loss,
+            run.losses[0] / saved.fp32_initial_loss,
+        )
+        if min(factors) > LIMITS.rescaled_loss:
+            return min(factors)
+        return max(factors) if min(factors) > 0 and max(factors) < 1 / LIMITS.rescaled_loss else 1.0

@@ -1,0 +1,163 @@
+"""The same-step test: a recipe's gradients against fp32's, on equal weights and batches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import gradients
+from autoprec.core.runs import Distance, SameStep
+from autoprec.training.layout import Layout
+from autoprec.trials.model_state import ModelState, disturb, is_matrix
+from autoprec.trials.trainee import Moment, Trainee
+from autoprec.workload.user_code import UserCodeError, calling
+
+Gradients = dict[str, Tensor]
+# By parameter name, with None for the whole gradient.
+Norms = dict[str | None, float]
+Distances = dict[str | None, Distance]
+
+_LOWER_SCALES = (1.0, 2.0**-2, 2.0**-6)
+
+
+def compare_same_step(trainee: Trainee, moments: Sequence[Moment], step: int) -> SameStep | None:
+    """On the first of these passes, and after a miss on the others too. The model is left as is.
+
+    None if there is nothing to compare: fp32 does not fit, raises, or has no gradient.
+    """
+    state, batches, found = ModelState(trainee.model), [], None
+    try:
+        for index, moment in enumerate(moments):
+            if distances := _distances(trainee, moment, state, seed=step + index):
+                batches.append(distances)
+                found = _summary(batches, step)
+                if len(batches) == 1 and not gradients(found).missed:
+                    break
+    except (UserCodeError, torch.OutOfMemoryError):
+        return None
+    finally:
+        state.restore()
+    return found
+
+
+def _distances(trainee: Trainee, moment: Moment, state: ModelState, seed: int) -> Distances | None:
+    with trainee.in_strict_fp32() as layout:
+        true = _gradients(trainee, moment, layout, 1.0)
+    state.restore()
+    if not true or not any(gradient.any() for gradient in true.values()):
+        return None
+    if (own := _errors(_own_gradients(trainee, moment, state), true)) is None:
+        return None
+    norms = {name: _norm(gradient) for name, gradient in true.items()}
+    sizes = _sizes(trainee, true, norms)
+    judged = [None, *(name for name in true if norms[name])]
+    distances = {name: Distance(own[name] / sizes[name]) for name in judged}
+    if not gradients(_summary([distances], 0)).missed:
+        return distances
+
+    with trainee.in_strict_fp32() as layout:
+        disturb(trainee.model.parameters(), trainee.precision.recipe.precision.rounding, seed)
+        control = _errors(_gradients(trainee, moment, layout, 1.0), true)
+    state.restore()
+    if control is None:
+        return None
+    return {
+        name: distance._replace(control=control[name] / sizes[name])
+        for name, distance in distances.items()
+        if name is None or control[name] < LIMITS.blind_distance * norms[name]
+    }
+
+
+def _own_gradients(trainee: Trainee, moment: Moment, state: ModelState) -> Gradients | None:
+    """As in training, where accumulation divides the loss and an overflow lowers the scale."""
+    precision = trainee.precision
+    scale = precision.loss_scale / trainee.job.method.accumulate
+    for factor in _LOWER_SCALES if precision.scaler else (1.0,):
+        found = _gradients(trainee, moment, None, factor * scale)
+        state.restore()
+        if found is not None:
+            return found
+    return None
+
+
+def _gradients(
+    trainee: Trainee, moment: Moment, layout: Layout | None, scale: float
+) -> Gradients | None:
+    """At their true size, on the host. None unless all are finite."""
+    loss = trainee.loss(trainee.prepare(moment), layout)
+    with calling("the backward pass"):
+        (loss.float() * scale).backward()
+    trainee.report(1)
+    found = {}
+    for name, weight in trainee.model.named_parameters():
+        if weight.grad is not None:
+            dtype = torch.promote_types(weight.dtype, torch.float32)
+            found[name] = weight.grad.to("cpu", dtype).to_dense() / scale
+    return found if all(gradient.isfinite().all() for gradient in found.values()) else None
+
+
+def _errors(found: Gradients | None, true: Gradients) -> Norms | None:
+    if found is None:
+        return None
+    errors: Norms = {name: _norm(found.get(name, 0) - gradient) for name, gradient in true.items()}
+    return errors | {None: math.hypot(*errors.values())}
+
+
+def _sizes(trainee: Trainee, true: Gradients, norms: dict[str, float]) -> Norms:
+    """What each error is a share of."""
+    own = {name: max(norms[name], floor) for name, floor in _floors(trainee, true).items()}
+    of_module: dict[str, float] = defaultdict(float)
+    for name, size in own.items():
+        module = name.rpartition(".")[0]
+        of_module[module] = math.hypot(of_module[module], size)
+    # By itself, a bias before a softmax or a batch norm has only rounding noise for a gradient.
+    sizes: Norms = {
+        name: size if is_matrix(true[name]) else of_module[name.rpartition(".")[0]]
+        for name, size in own.items()
+    }
+    return sizes | {None: math.hypot(*own.values())}
+
+
+def _floors(trainee: Trainee, true: Gradients) -> dict[str, float]:
+    """The norm under which a gradient hardly moves its weights, in fp32 either."""
+    updater = trainee.precision.updater
+    names = {updater.updated(weight): name for name, weight in trainee.model.named_parameters()}
+    floors = dict.fromkeys(true, 0.0)
+    for group in updater.optimizer.param_groups:
+        members = [names[p] for p in group["params"] if names.get(p) in true]
+        smallest = group["eps"] if isinstance(group.get("eps"), float) else 0.0
+        if members and isinstance(updater.optimizer, torch.optim.SGD):
+            norm = math.hypot(*(_norm(true[name]) for name in members))
+            count = sum(true[name].numel() for name in members)
+            smallest = LIMITS.negligible_gradient * norm / math.sqrt(count)
+        floors |= {name: smallest * math.sqrt(true[name].count_nonzero()) for name in members}
+    return floors
+
+
+def _norm(values: Tensor) -> float:
+    # In fp32 the squares of a faint gradient would underflow.
+    return float(torch.linalg.vector_norm(values.abs(), dtype=torch.float64))
+
+
+def _summary(batches: Sequence[Distances], step: int) -> SameStep:
+    """Damage shows on most batches; a flipped ReLU or a rerouted token shows on one."""
+
+    def merged(name: str | None) -> Distance:
+        found = [batch.get(name, Distance(0.0)) for batch in batches]
+        controls = [distance.control for distance in found if distance.control is not None]
+        return Distance(median(d.own for d in found), median(controls) if controls else None)
+
+    tensors = {name: merged(name) for name in batches[0] if name}
+    floor = LIMITS.tensor_gradient_error
+    tensor = max(tensors, key=lambda n: tensors[n].own / tensors[n].allowed(floor), default=None)
+    return SameStep(
+        step=step,
+        batches=len(batches),
+        total=merged(None),
+        tensor=tensor,
+        of_tensor=tensors[tensor] if tensor else None,
+    )

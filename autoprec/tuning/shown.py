@@ -1,0 +1,118 @@
+"""What the trials did and did not show for a recipe, in words."""
+
+import math
+from collections.abc import Iterator
+
+from autoprec.core.learning import has_converged
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import Measure
+from autoprec.core.verdict import Doubt, same_step_speaks
+from autoprec.core.wording import counted, percent, times
+from autoprec.diagnosis.assessor import Assessment
+from autoprec.tuning.contest import Contest
+from autoprec.tuning.ranking import Contender
+
+
+def what_was_shown(contest: Contest, winner: Contender) -> tuple[str, ...]:
+    assert winner.confirmation is not None
+    assert winner.soak is not None
+    confirmation, soak, lab = winner.confirmation, winner.soak, contest.lab
+    run = confirmation.run
+    rooms = [room for room in (run.headroom, soak.headroom) if room]
+    finite = (
+        f"Finite on {counted(len(seeds_of(winner)), 'seed')}, for up to "
+        f"{counted(max(run.steps, soak.steps), 'step')}"
+        + (f"; fp16 values stayed {times(min(rooms))} below the limit." if rooms else ".")
+    )
+    unseen = [*_unseen(confirmation), "longer runs, and batches beyond those used"]
+    if lab.emulated:
+        unseen.insert(0, f"anything on a real {lab.hardware.name} (arithmetic emulated on the CPU)")
+    return (
+        finite,
+        *_same_step(confirmation),
+        *_curve(confirmation, lab.method.tolerance),
+        *_metric(confirmation),
+        f"Not shown: {'; '.join(unseen)}.",
+    )
+
+
+def seeds_of(winner: Contender) -> set[int]:
+    assessments = filter(None, (winner.trial, winner.confirmation))
+    seeds = {run.seed for assessment in assessments for run in assessment.runs}
+    return seeds | ({winner.soak.seed} if winner.soak else set())
+
+
+def _same_step(confirmation: Assessment) -> Iterator[str]:
+    verdict, (run, reference, _) = confirmation.verdict, confirmation.pair
+    if verdict.gradients:
+        own, control = verdict.gradients
+        text = f"On the same weights and batch, the gradients are within {percent(own)} of fp32's"
+        if control is not None:
+            text += f"; rounding the weights alone moves them {percent(control)}"
+        yield text + ("." if same_step_speaks(run) else ", which would hide any damage.")
+    if updates := verdict.of(Measure.UPDATES):
+        frozen = [
+            name
+            for name, own in run.movement.items()
+            if not own.is_matrix
+            and name in reference.movement
+            and own.distances[-1] * LIMITS.movement_ratio < reference.movement[name].distances[-1]
+        ]
+        ratio = times(math.exp(updates.value))
+        lag = f" {len(frozen)} gains or biases lag, such as {frozen[0]}." if frozen else ""
+        yield f"Each weight matrix moves as far as in fp32, to within {ratio}.{lag}"
+
+
+def _curve(confirmation: Assessment, tolerance: float) -> Iterator[str]:
+    verdict, (run, reference, controls) = confirmation.verdict, confirmation.pair
+    if not verdict.of(Measure.FINAL_LOSS):
+        return
+    losses = (
+        f"final validation loss {run.losses[-1]:.4g} against fp32's {reference.losses[-1]:.4g}, "
+        f"from {reference.losses[0]:.4g}"
+    )
+    behind = verdict.of(Measure.BEHIND)
+    if verdict.gap is None or behind is None:
+        why = "The model has converged" if has_converged(reference) else "fp32 hardly learns"
+        yield f"{why}, so the curve shows only that the recipe does no worse: {losses}."
+    elif verdict.scatter is None:
+        yield f"Gap to fp32 {percent(verdict.gap)} (limit {tolerance * 100:g}%); {losses}."
+    else:
+        yield (
+            f"Gap to fp32 {percent(verdict.gap)}, where fp32's own scatter is "
+            f"{percent(verdict.scatter)} ({counted(len(controls), 'control run')}), so the curve "
+            f"shows no damage under {percent(behind.limit)}; {losses}."
+        )
+    if confirmation.twin_gap is not None:
+        yield (
+            f"Gap to fp32 with the same optimizer changes {percent(confirmation.twin_gap)}, "
+            "which is the effect of precision alone."
+        )
+    for other in confirmation.other_seeds:
+        if other.failed:
+            seeds = len(confirmation.runs)
+            yield f"One seed of {seeds} missed ({other.verdict.reason}); the others did not."
+
+
+def _metric(confirmation: Assessment) -> Iterator[str]:
+    drop, (run, reference, _) = confirmation.verdict.of(Measure.METRIC), confirmation.pair
+    if drop is None or run.metric is None or reference.metric is None:
+        return
+    text = f"evaluate() gives {run.metric:.4g} against fp32's {reference.metric:.4g}"
+    if drop.scatter:
+        text += f", whose own scatter is {drop.scatter:.2g}"
+    if run.own_metric:
+        text += f"; run in {run.recipe.precision} itself, {run.metric - run.own_metric.own:.4g}"
+    yield f"{text}."
+
+
+def _unseen(confirmation: Assessment) -> Iterator[str]:
+    verdict, run = confirmation.verdict, confirmation.run
+    if verdict.comparisons and not verdict.gradients:
+        yield "the gradients on the same step, since fp32 gave none to compare with"
+    if verdict.doubt is Doubt.NO_LEARNING:
+        yield "small errors that add up while a model learns"
+    if verdict.doubt is Doubt.NOT_REPEATABLE:
+        yield "a small gap, since two runs on one seed got different weights or batches"
+    if run.evaluate_error:
+        yield f"evaluate() in {run.recipe.precision}, where it cannot run ({run.evaluate_error})"
