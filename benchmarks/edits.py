@@ -50,6 +50,37 @@ def build_optimizer(model):
 
 def _unused(model):"""
 
+_WIDE_INITIALISATION = """def build_model():
+    model = _as_before()
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            nn.init.normal_(weight, std=0.5)
+    return model
+
+
+def _as_before():"""
+
+_RESEEDED = """
+
+_build_model, _train_data = build_model, train_data
+
+
+def build_model():
+    torch.rand({draws})  # as reordering two layers' definitions does
+    return _build_model()
+
+
+def train_data():
+    batches = list(_train_data())
+    return batches[{rotation}:] + batches[:{rotation}]
+"""
+
+
+def reseeded(source, number):
+    """The same model from other initial weights and, every other time, in another order."""
+    return source + _RESEEDED.format(draws=number + 1, rotation=number % 2 * number)
+
+
 REGRESSIONS = [
     edit(
         "a removed normalisation",
@@ -149,6 +180,27 @@ REGRESSIONS = [
         "lr=4e-3",
         "lr=4e-3, betas=(0.9, 0.9)",
     ),
+    edit(
+        "an initialisation with std 0.5",
+        "next_token",
+        "fp32-final-loss",
+        "def build_model():",
+        _WIDE_INITIALISATION,
+    ),
+    edit(
+        "a score that falls in fp32 too",
+        "digits_cnn",
+        "fp32-metric",
+        "model(x).argmax(-1) == y",
+        "model(x.flip(-1)).argmax(-1) == y",
+    ),
+    edit(
+        "a loop over the samples of a batch",
+        "patch_transformer",
+        "step-time",
+        "self.embed(x) +",
+        "torch.stack([self.embed(sample) for sample in x]) +",
+    ),
 ]
 
 HARMLESS = [
@@ -179,6 +231,13 @@ HARMLESS = [
         "def build_model():",
         "# Small.\ndef build_model():",
         native=True,
+    ),
+    edit(
+        "a loss multiplied by four",
+        "patch_transformer",
+        None,
+        "return F.cross_entropy",
+        "return 4 * F.cross_entropy",
     ),
     edit("only the checkout moved", "row_encoder", None),
 ]

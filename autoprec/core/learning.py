@@ -10,6 +10,8 @@ from autoprec.core.runs import Run
 def learns(run: Run) -> bool:
     """Whether the loss fell by more than it wobbles, and by enough to measure a gap against."""
     start, *later = run.losses
+    if not later:
+        return False
     rises = [after - before for before, after in pairwise(later) if after > before]
     steadily = start - median(later) > fmean(rises or [0.0])
     # A loss that jumps about has learned all the same if it keeps coming back far down.

@@ -75,7 +75,7 @@ def test_a_batch_that_fits_only_in_half_is_split_on_both_sides(model_file, proje
     assert result.status == "recommended"
     assert abs(result.evidence.gap) < 0.01
     passes = (project / "passes.txt").read_text().splitlines()
-    paired = 2 * 12 * 2  # seeds, steps and pieces
+    paired = 12 * 2  # steps and pieces
     assert passes.count("torch.float32 16") >= paired
     assert passes.count("torch.float16 16") >= paired
     assert passes.count("torch.float16 32") >= 12  # the soak trains as the user will

@@ -196,13 +196,13 @@ def test_the_budget_ends_a_trial_and_nothing_unconfirmed_is_saved(model_file, pr
     stalled = []
 
     def advance(self, passes):
-        """The hour passes in the middle of the confirmation."""
+        """The hour passes in the middle of the soak."""
         if getattr(self, "confirming", False) and not stalled:
             stalled.append(True)
             self.started = time.monotonic() - 3600 + 1
 
     def stage(self, description, passes_left):
-        if description.startswith("fp16-mixed") and description.endswith("seed 2"):
+        if description.startswith("soaking"):
             (project / "stall").touch()
             self.confirming = True
 

@@ -8,12 +8,13 @@ import yaml
 
 import autoprec
 from autoprec.core.baseline import load_baseline, save_baseline
+from autoprec.core.measures import Pair
 from autoprec.core.runs import Run
-from autoprec.core.verdict import Pair, Verdict
+from autoprec.core.verdict import Verdict
 from autoprec.diagnosis.assessor import Assessment
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.regression.gates import Gates, Observed
-from benchmarks.edits import HARMLESS, REGRESSIONS
+from benchmarks.edits import HARMLESS, REGRESSIONS, reseeded
 from tests.conftest import CASES
 
 
@@ -75,8 +76,9 @@ def test_a_harmless_edit_passes(checkout, edit):
 def test_a_pass_costs_one_paired_run_and_the_soak(checkout):
     evidence = load_baseline(checkout("next_token")).evidence
     result = check()
-    counted_steps = 2  # one of the recipe, one of fp32
-    assert result.training_steps == 2 * evidence.paired_steps + evidence.soak_steps + counted_steps
+    counted, same_step = 2, 3 * 2  # each in the recipe and in fp32
+    trained = 2 * evidence.paired_steps + evidence.soak_steps
+    assert result.training_steps == trained + counted + same_step
     assert next(row.now for row in result.checks if row.name == "gap") == pytest.approx(
         evidence.gap, rel=1e-4
     )
@@ -92,7 +94,9 @@ def test_a_failure_comes_with_its_diagnosis_and_a_command_that_mends_it(checkout
 
 
 def test_what_was_not_checked_is_skipped_and_strict_fails_it(checkout):
-    checkout("digits_cnn")
+    baseline = checkout("digits_cnn")
+    assert set(rows(check(strict=True)).values()) == {"passed"}
+    as_if_measured_on(baseline, find_gpu("t4").describe().replace(name="An absent GPU"))
     assert rows(check())["speed-up"] == "skipped"
     strict = check(strict=True)
     assert (strict.status, rows(strict)["speed-up"]) == ("failed", "failed")
@@ -113,7 +117,7 @@ def test_a_verdict_that_fails_without_a_gap_still_fails_the_gate(checkout):
     baseline = load_baseline(checkout("digits_cnn"))
     run = Run(recipe=baseline.recipe, seed=0)
     verdict = Verdict(status="failed", reason="fp32 hardly learns with equal settings")
-    now = Observed(paired=Assessment(baseline.recipe, verdict, (Pair(run, run),)), soak=run)
+    now = Observed(paired=Assessment(baseline.recipe, verdict, Pair(run, run)), soak=run)
     statuses = {row.name: row.status for row in Gates("", baseline, now, against_saved=True)}
     assert statuses["gap"] == "failed"
 
@@ -201,3 +205,42 @@ def test_a_model_that_stopped_learning_is_not_accepted_in_silence(model_file):
     statuses = {row.name: row.status for row in autoprec.check(progress=False).checks}
     assert statuses["fp32-learning"] == "skipped"
     assert autoprec.check(strict=True, progress=False).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("edit", "failed"), [(None, set()), ("a score that falls in fp32 too", {"fp32-metric"})]
+)
+def test_a_baseline_of_format_1_is_checked_on_what_it_holds(project, edit, failed):
+    model, baseline = project / "suites/cases/digits_cnn.py", project / "reports/old/baseline.yaml"
+    for path in (model, baseline):
+        path.parent.mkdir(parents=True)
+    source = (CASES / model.name).read_text()
+    model.write_text(named(edit).apply(source) if edit else source)
+    shutil.copy(CASES.parents[1] / "tests/formats/1/digits_cnn.yaml", baseline)
+    assert {
+        name for name, status in rows(check(strict=True)).items() if status != "passed"
+    } == failed
+    check(update=True)
+    assert load_baseline(baseline).format == 2
+    assert load_baseline(baseline).evidence.gradient_error > 0
+
+
+def test_reseeding_a_chaotic_model_is_no_regression(project):
+    source = (CASES.parent / "verdict" / "tabular_batchnorm.py").read_text()
+    (project / "model.py").write_text(source)
+    tuned = autoprec.tune("model.py", target="t4", precision="fp16-mixed", progress=False)
+    losses = [tuned.evidence.fp32_final_loss]
+    for number in range(3):
+        (project / "model.py").write_text(reseeded(source, number))
+        result = check(strict=True)
+        assert result.status == "passed"
+        losses += [row.now for row in result.checks if row.name == "fp32-final-loss"]
+    assert len(set(losses)) == 4
+
+
+def test_a_converged_model_gets_a_baseline_that_passes_strictly(project):
+    model = CASES.parent / "verdict" / "converged_classifier.py"
+    tuned = autoprec.tune(model, target="a100", precision="bf16-mixed", progress=False)
+    assert (tuned.recipe, tuned.findings) == (autoprec.Recipe(precision="bf16-mixed"), ())
+    assert "has converged" in tuned.summary
+    assert check(strict=True).status == "passed"

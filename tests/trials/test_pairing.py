@@ -6,8 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoprec import Recipe, Workload
+from autoprec.core.measures import gap
 from autoprec.core.options import Method
-from autoprec.core.verdict import gap
 from autoprec.diagnosis.trial import Trial
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.trials.bench import Bench

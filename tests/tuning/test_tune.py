@@ -41,7 +41,7 @@ def test_a_healthy_model_gets_the_mode_asked_for_and_nothing_else(model_file, pr
     assert (result.numerics, result.speed_source) == ("emulated", "estimated")
     assert autoprec.load_recipe(project / "reports/model-t4/baseline.yaml") == result.recipe
     assert str(project) not in (project / result.baseline).read_text()
-    assert result.evidence.seeds == 3
+    assert result.evidence.seeds == 2  # one paired run, and the soak
 
 
 def test_a_tiny_model_is_launch_bound_so_the_answer_is_fp32(model_file):
@@ -137,15 +137,15 @@ def test_divergence_is_mended_in_fp32_first_without_the_pinned_knob(cases, proje
     assert "fp32 diverges" in result.changes[0]
 
 
-def test_without_learning_the_answer_is_inconclusive_but_says_what_it_measured(model_file):
+def test_without_learning_the_gradients_decide_and_the_output_says_so(model_file):
     model = model_file(
         "def build_optimizer(model): return torch.optim.SGD(model.parameters(), lr=0)"
     )
     result = tune(model, target="t4", precision="fp16-mixed")
-    assert (result.status, result.baseline) == ("inconclusive", None)
-    assert "learning rate" in result.summary
-    assert "below the limit" in result.shown[0]
-    assert "gradients are within" in result.shown[1]
+    assert (result.status, result.evidence.gap) == ("recommended", None)
+    assert 0 < result.evidence.gradient_error < 0.01
+    assert "rests on the gradients, since fp32 hardly learns" in result.summary
+    assert "errors that add up" in result.shown[-1]
 
 
 def test_the_users_clipping_is_in_the_recipe_and_is_no_change(model_file):

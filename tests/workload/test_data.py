@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from autoprec import Workload
-from autoprec.core.verdict import Limits, Pair, judge
+from autoprec.core.measures import Pair
+from autoprec.core.verdict import Rules, judge
 from autoprec.workload.data import Data
 
 ROW_BYTES = 4000
@@ -159,7 +160,7 @@ UNREPEATABLE = """
 
 
 def verdict(run, reference):
-    return judge([Pair(run, reference)], Limits())
+    return judge(Pair(run, reference), Rules())
 
 
 @pytest.mark.parametrize("name", ["train_data", "val_data"])

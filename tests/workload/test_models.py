@@ -3,7 +3,8 @@ import torch
 
 import autoprec
 from autoprec.core.errors import AutoprecError
-from autoprec.core.verdict import Limits, Pair, judge
+from autoprec.core.measures import Pair
+from autoprec.core.verdict import Rules, judge
 
 LAZY = "def build_model(): return nn.Sequential(nn.LazyLinear(32), nn.LazyBatchNorm1d(), nn.LazyLinear(4))"  # noqa: E501
 CHECKPOINTED = """
@@ -39,7 +40,7 @@ GPT = """
 
 def passes(trials, precision="fp16-mixed"):
     reference = trials.run()
-    return judge([Pair(trials.run(precision), reference)], Limits()).status == "passed"
+    return judge(Pair(trials.run(precision), reference), Rules()).status == "passed"
 
 
 def test_the_default_optimizer_is_noted(trials):

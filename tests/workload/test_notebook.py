@@ -93,7 +93,8 @@ def outputs(tmp_path_factory):
 
 def test_progress_and_the_table_show_in_the_cell(outputs):
     assert "\rclusters: fp32 reference" in outputs["tune"]["stderr"]
-    assert "Use fp16-mixed" in outputs["tune"]["stdout"]
+    assert "fp16-mixed passes" in " ".join(outputs["tune"]["stdout"].split())
+    assert "recommended" in outputs["tune"]["stdout"]
 
 
 def test_the_callers_model_generators_and_switches_are_untouched(outputs):

@@ -1,0 +1,107 @@
+"""The verdict on real training: chaos passes, and damage that a curve hides does not."""
+
+from pathlib import Path
+
+import pytest
+
+import autoprec
+from autoprec import Recipe
+
+MODELS = Path(__file__).parents[2] / "suites" / "verdict"
+
+
+def tune(model, precision="fp16-mixed", **options):
+    target = "a100" if precision.startswith("bf16") else "t4"
+    return autoprec.tune(model, target=target, precision=precision, progress=False, **options)
+
+
+def test_a_chaotic_model_passes_untouched_and_is_told_how_finely_the_curve_saw(project):
+    result = tune(MODELS / "residual_cnn.py", steps=30)
+    assert (result.recipe.changes(Recipe()), result.findings) == ([], ())
+    assert abs(result.evidence.gap) > 0.05
+    assert result.evidence.gap_scatter > 0.01
+    assert any("fp32's own scatter" in line for line in result.shown)
+    assert "fp32 controls" in Path(result.report).read_text(encoding="utf-8")
+
+
+def test_a_smooth_model_pays_for_no_control(model_file):
+    result = tune(model_file(), "bf16-mixed", steps=18)
+    assert (result.evidence.gap_scatter, result.evidence.control_gradient_error) == (None, None)
+    assert result.training_steps == 3 * 18 + 3 * 2 + 2  # runs, same steps, and counted steps
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "cause", "phase", "module"),
+    [
+        ("gallery_search", "fp16-mixed", "overflow", "validation", "gallery"),
+        ("place_finder", "bf16-mixed", "rounding", "validation", "geocoder"),
+        ("faint_head", "fp16-mixed", "underflow", "backward", "wear"),
+        ("dark_frame_cnn", "bf16-mixed", "rounding", "forward", "0"),
+    ],
+)
+def test_damage_that_the_loss_hides_is_found_and_repaired(
+    project, name, precision, cause, phase, module
+):
+    result = tune(MODELS / f"{name}.py", precision, steps=30)
+    first = result.findings[0]
+    assert (first.cause, first.phase, first.module.partition(".")[0]) == (cause, phase, module)
+    assert {kept.partition(".")[0] for kept in result.recipe.keep_fp32} == {module}
+
+
+def test_an_eps_that_freezes_a_faint_head_is_refused(project):
+    result = tune(MODELS / "two_heads.py", "fp16-true")
+    assert result.status == "none"
+    assert ("changed-eps", "aux.0") in [(found.cause, found.module) for found in result.findings]
+
+
+def test_the_curve_catches_damage_that_the_same_steps_control_shares(project):
+    result = tune(MODELS / "player_ratings.py", "bf16-mixed")
+    [row] = [row for row in result.candidates if row.precision == "bf16-mixed"]
+    assert (result.status, row.status) == ("none", "failed")
+    assert row.control_gradient_error > 1
+
+
+def test_with_neither_witness_the_answer_is_inconclusive(project):
+    model = project / "model.py"
+    model.write_text((MODELS / "player_ratings.py").read_text().replace("lr=0.2", "lr=0.0"))
+    result = tune(model, "bf16-mixed")
+    assert (result.status, result.baseline) == ("inconclusive", None)
+    assert "would hide any damage" in result.summary
+
+
+def test_gradients_that_are_only_rounding_noise_are_no_damage(model_file):
+    model = model_file("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 4))
+                self.score = nn.Linear(1, 1)
+
+            def forward(self, x):
+                weights = self.score(x[..., None])[..., 0].softmax(-1)
+                return self.body(16 * weights * x)
+
+        build_model = Net
+    """)
+    assert tune(model, "bf16-mixed", steps=18).recipe == Recipe(precision="bf16-mixed")
+
+
+def test_the_same_step_leaves_no_trace_on_a_model_that_keeps_state(model_file):
+    model = model_file("""
+        def compute_loss(model, batch):
+            model.calls = getattr(model, "calls", 0) + model.training
+            return F.cross_entropy(model(batch[0]), batch[1]) + 0.1 * model.calls * model.training
+    """)
+    curves = tune(model, steps=18).curves
+    assert len(curves.candidate.same_steps) == 3
+    assert curves.candidate.train_losses == pytest.approx(curves.reference.train_losses, abs=0.01)
+
+
+def test_scoring_code_that_cannot_take_bf16_is_no_fault_but_is_said(model_file):
+    model = model_file("""
+        def evaluate(model, batches):
+            return (model(batches[0][0]).numpy().argmax(-1) == batches[0][1].numpy()).mean()
+    """)
+    result = tune(model, "bf16-mixed", steps=18)
+    assert result.recipe == Recipe(precision="bf16-mixed")
+    assert "evaluate() in bf16-mixed, where it cannot run (model.py:" in result.shown[-1]
