@@ -182,7 +182,7 @@ REGRESSIONS = [
     ),
     edit(
         "an initialisation with std 0.5",
-        "next_token",
+        "row_encoder",
         "fp32-final-loss",
         "def build_model():",
         _WIDE_INITIALISATION,

@@ -22,7 +22,9 @@ class Defect:
 
     @classmethod
     def at(cls, op: Op, cause: str, message: str, edit: str | None = None) -> "Defect":
-        return cls(cause, message, op.module, op.source, (op.forward or op).name, op, edit)
+        # A view's gradient is that of the op behind it, which may be in another module.
+        forward = op.forward or op
+        return cls(cause, message, forward.module, op.source, forward.name, op, edit)
 
     @property
     def in_backward(self) -> bool:

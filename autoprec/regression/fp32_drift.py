@@ -72,10 +72,13 @@ class Fp32Drift:
         if min(losses) <= limit or len(losses) == 1:
             return Drift(min(losses), limit, "at most", complaint, min(losses) <= limit)
         if positive:  # such losses scatter by a factor
-            limit *= math.exp(LIMITS.scatter_multiple * stdev(map(math.log, losses)))
-            return Drift(geometric_mean(losses), limit, "at most", complaint, False)
-        limit += LIMITS.scatter_multiple * stdev(losses)
-        return Drift(fmean(losses), limit, "at most", complaint, False)
+            widened = _widened(math.log(limit / saved), [math.log(loss) for loss in losses])
+            return Drift(
+                geometric_mean(losses), saved * math.exp(widened), "at most", complaint, False
+            )
+        return Drift(
+            fmean(losses), saved + _widened(limit - saved, losses), "at most", complaint, False
+        )
 
     @property
     def metric(self) -> Drift | None:
@@ -87,8 +90,7 @@ class Fp32Drift:
         limit, complaint = saved - slack, f"fp32 scores lower than it did, on {len(scores)} seeds"
         if max(scores) >= limit or len(scores) == 1:
             return Drift(max(scores), limit, "at least", complaint, max(scores) >= limit)
-        limit -= LIMITS.scatter_multiple * stdev(scores)
-        return Drift(fmean(scores), limit, "at least", complaint, False)
+        return Drift(fmean(scores), saved - _widened(slack, scores), "at least", complaint, False)
 
     @property
     def _untrained_loss(self) -> float:
@@ -109,3 +111,8 @@ class Fp32Drift:
         if min(factors) > LIMITS.rescaled_loss:
             return min(factors)
         return max(factors) if min(factors) > 0 and max(factors) < 1 / LIMITS.rescaled_loss else 1.0
+
+
+def _widened(slack: float, values: Sequence[float]) -> float:
+    """The slack is for other data and the scatter for other seeds, which are independent."""
+    return math.hypot(slack, LIMITS.scatter_multiple * stdev(values))

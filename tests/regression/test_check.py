@@ -244,3 +244,18 @@ def test_a_converged_model_gets_a_baseline_that_passes_strictly(project):
     assert (tuned.recipe, tuned.findings) == (autoprec.Recipe(precision="bf16-mixed"), ())
     assert "has converged" in tuned.summary
     assert check(strict=True).status == "passed"
+
+
+def test_a_huge_first_loss_does_not_pass_for_learning(model_file):
+    model = model_file("""
+        def build_model():
+            hidden = nn.Linear(16, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU()
+            model = nn.Sequential(*hidden, nn.Linear(128, 4))
+            # as it comes
+            return model
+    """)
+    autoprec.tune(model, target="a100", precision="bf16-mixed", steps=18, progress=False)
+    wide = "[nn.init.normal_(weight, std=0.5) for weight in model.parameters()]"
+    model.write_text(model.read_text().replace("# as it comes", wide))
+    statuses = rows(check())
+    assert (statuses["fp32-learning"], statuses["fp32-final-loss"]) == ("passed", "failed")

@@ -36,7 +36,6 @@ def test_a_smooth_model_pays_for_no_control(model_file):
         ("gallery_search", "fp16-mixed", "overflow", "validation", "gallery"),
         ("place_finder", "bf16-mixed", "rounding", "validation", "geocoder"),
         ("faint_head", "fp16-mixed", "underflow", "backward", "wear"),
-        ("dark_frame_cnn", "bf16-mixed", "rounding", "forward", "0"),
     ],
 )
 def test_damage_that_the_loss_hides_is_found_and_repaired(
@@ -46,6 +45,12 @@ def test_damage_that_the_loss_hides_is_found_and_repaired(
     first = result.findings[0]
     assert (first.cause, first.phase, first.module.partition(".")[0]) == (cause, phase, module)
     assert {kept.partition(".")[0] for kept in result.recipe.keep_fp32} == {module}
+
+
+def test_chaos_does_not_excuse_damage_or_take_the_blame_for_it(project):
+    result = tune(MODELS / "dark_frame_cnn.py", "bf16-mixed", steps=30, pin="keep_fp32")
+    assert result.status == "none"
+    assert [(found.cause, found.module) for found in result.findings] == [("rounding", "0")]
 
 
 def test_an_eps_that_freezes_a_faint_head_is_refused(project):
