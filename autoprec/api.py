@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
@@ -23,12 +23,15 @@ from autoprec.core.results import (
     TuneResult,
     worst_status,
 )
-from autoprec.core.suite import REPORTS, BrokenJob, Job, is_yaml, load_suite
+from autoprec.core.suite import REPORTS, BrokenJob, SuiteJob, is_yaml, load_suite
+from autoprec.execution.worker import warm_up
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.reporting.progress import ProgressDisplay, in_notebook
 from autoprec.reporting.text import check_text, diagnose_text, suite_text, tune_text
-from autoprec.trials.worker import warm_up
 from autoprec.workload.definition import Workload
+
+if TYPE_CHECKING:
+    import torch
 
 PathLike = str | os.PathLike[str]
 Item = TypeVar("Item")
@@ -37,15 +40,75 @@ Answer = TypeVar("Answer")
 _ENTRIES_AT_ONCE_ON_A_CLUSTER = 16
 
 
-def tune(model: PathLike | Workload, *, progress: bool = True, **options: Any) -> Any:
-    """Find the fastest recipe that passes, and save its baseline.
+def tune(
+    model: PathLike | Workload,
+    *,
+    target: str | None = None,
+    precision: str | Sequence[str] | None = None,
+    objective: Literal["speed", "memory"] | None = None,
+    tolerance: float | str | None = None,
+    metric_tolerance: float | str | None = None,
+    pin: str | Sequence[str] | None = None,
+    steps: int | None = None,
+    val_batches: int | None = None,
+    seed: int | None = None,
+    trials: int | None = None,
+    clip_norm: float | None = None,
+    accumulate: int | None = None,
+    checkpoint: PathLike | None = None,
+    out: PathLike | None = None,
+    device: "str | torch.device | None" = None,
+    budget: float | str | None = None,
+    hang_timeout: float | str | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
+    progress: bool = True,
+    **other: object,
+) -> TuneResult | SuiteResult:
+    """Find the fastest recipe that trains as fp32 does, and save its baseline.
 
-    The result's attributes are the keys of `--json`. A suite's result has one in each of `jobs`.
+    An option left at None takes a suite's value, or else the default given here.
+
+    Args:
+        model: A model file, a suite, or a `Workload`.
+        target: Answer for this GPU, such as "t4", with emulated arithmetic and estimated speed.
+        precision: The modes to choose among. Default: all.
+        objective: What "best" means. Default: "speed".
+        tolerance: The allowed gap to fp32, as a share of what fp32 learns. Default: 0.01.
+        metric_tolerance: The allowed drop in `evaluate`. Default: 0.01.
+        pin: Knobs that must not change, such as "lr".
+        steps: Optimizer steps in a trial. Default: 60.
+        val_batches: Batches in a validation. Default: 16.
+        seed: Default: 0.
+        trials: Explore this many Optuna trials, even if an early one passes.
+        clip_norm: The gradient clipping that your training already does.
+        accumulate: Batches per optimizer step in your training. Default: 1.
+        checkpoint: A file to start training from.
+        out: The folder to write to. Default: `reports/<model>-<device>/`.
+        device: The real device to run on. Default: the best one present.
+        budget: A wall-clock limit, in seconds or such as "10m".
+        hang_timeout: A trial that makes no progress for this long has hung. Default: "10m".
+        workers: How many trials to run side by side. Default: 1.
+        cluster: The address of a Dask scheduler to run them on.
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        An object whose attributes are the keys of `--json`, such as `status` and `recipe`. A
+        suite's has one of those for each of its `jobs`.
+
+    Raises:
+        AutoprecError: For bad input, an unknown option included.
+
+    Example:
+        >>> result = autoprec.tune("model.py", target="t4", precision="fp16-mixed")
+        >>> result.status, str(result.recipe.precision)
+        ('recommended', 'fp16-mixed')
     """
-    source, parsed = _source(model), _options(options)
+    parsed = _options(_given(locals()))
+    source = _source(model)
     if isinstance(source, Path) and is_yaml(source):
         jobs = load_suite(source, {name: getattr(parsed, name) for name in parsed.model_fields_set})
-        clustered = any(isinstance(job, Job) and job.options.cluster for job in jobs)
+        clustered = any(isinstance(job, SuiteJob) and job.options.cluster for job in jobs)
         results = _each(_tune_job, jobs, lambda job: job.name, progress, side_by_side=clustered)
         suite = SuiteResult(status=worst_status(results), jobs=tuple(results))
         return _inline(suite, suite_text)
@@ -59,16 +122,38 @@ def check(
     strict: bool = False,
     update: bool = False,
     workload: Workload | None = None,
+    device: "str | torch.device | None" = None,
+    budget: float | str | None = None,
+    hang_timeout: float | str | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
     progress: bool = True,
-    **options: Any,
+    **other: object,
 ) -> CheckResult:
-    """Re-run saved baselines, or a suite's, on today's code. Default: all under `reports/`.
+    """Re-run saved baselines on today's code.
 
-    `workload` stands in for the model file, for a baseline that was tuned from Python.
+    Args:
+        baselines: Baselines, their folders, or suites. Default: all under `reports/`.
+        strict: Fail on whatever could not be checked.
+        update: Re-record the evidence of each recipe that still passes.
+        workload: Stands in for the model file, for a baseline that was tuned from Python.
+        device, budget, hang_timeout, workers, cluster, progress: As for `tune`. Its other options
+            come from the baseline.
+
+    Returns:
+        An object whose attributes are the keys of `--json`, such as `status` and `checks`.
+
+    Raises:
+        AutoprecError: For bad input, or if there is no baseline to check.
+
+    Example:
+        >>> autoprec.check("reports/model-t4", strict=True).status
+        'passed'
     """
-    if fixed := sorted(options.keys() & {*Method.model_fields, "out"}):
+    given = _given(locals())
+    if fixed := sorted(other.keys() & {*Method.model_fields, "out"}):
         raise AutoprecError(f"check takes {fixed[0]} from the baseline; tune again to change it")
-    parsed = _options(options)
+    parsed = _options(given)
     from autoprec.regression.discovery import find_baselines
 
     found = find_baselines([Path(path) for path in baselines])
@@ -107,11 +192,48 @@ def diagnose(
     *,
     scan: bool = False,
     replay: PathLike | None = None,
+    target: str | None = None,
+    precision: str | Sequence[str] | None = None,
+    tolerance: float | str | None = None,
+    metric_tolerance: float | str | None = None,
+    pin: str | Sequence[str] | None = None,
+    steps: int | None = None,
+    val_batches: int | None = None,
+    seed: int | None = None,
+    clip_norm: float | None = None,
+    accumulate: int | None = None,
+    checkpoint: PathLike | None = None,
+    device: "str | torch.device | None" = None,
+    budget: float | str | None = None,
+    hang_timeout: float | str | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
     progress: bool = True,
-    **options: Any,
+    **other: object,
 ) -> DiagnoseResult:
-    """Say where and why one `precision` goes wrong, with a tested fix."""
-    source, parsed = _source(model), _options(options)
+    """Say where and why one precision goes wrong, with a fix that has been tested.
+
+    Args:
+        model: A model file or a `Workload`.
+        precision: The one mode to examine. Required, unless `replay` is given.
+        scan: Instead of training, list the batches of the whole data set nearest to overflow.
+        replay: Instead of training, explain this step that the guard saved.
+
+    The other arguments are those of `tune`.
+
+    Returns:
+        An object whose attributes are the keys of `--json`, such as `findings` and `fix`.
+
+    Raises:
+        AutoprecError: For bad input.
+
+    Example:
+        >>> result = autoprec.diagnose("model.py", target="t4", precision="fp16-mixed")
+        >>> result.status, result.findings
+        ('healthy', ())
+    """
+    parsed = _options(_given(locals()))
+    source = _source(model)
     with _display(source.name, progress) as display:
         warm_up()
         from autoprec.tuning.diagnose import diagnose
@@ -122,14 +244,26 @@ def diagnose(
     return _inline(result, diagnose_text)
 
 
-def probe(*, target: str | None = None, device: str | None = None) -> Hardware:
-    """Say what this machine, or a `target` from the catalogue, supports."""
+def probe(*, target: str | None = None, device: "str | torch.device | None" = None) -> Hardware:
+    """Say which precisions this machine, or a GPU from the catalogue, supports.
+
+    Args:
+        target: A GPU's name, such as "t4".
+        device: A real device. Default: the best one present.
+
+    Returns:
+        An object whose attributes are the keys of `--json`, such as `name` and `precisions`.
+
+    Example:
+        >>> autoprec.probe(target="t4").precisions["bf16-mixed"]
+        'unaccelerated'
+    """
     if target is not None:
         if device is not None:
             raise AutoprecError("give a --target or a --device, not both")
         return find_gpu(target).describe()
     warm_up()
-    from autoprec.trials.pool import probe_machine
+    from autoprec.execution.pool import probe_machine
 
     return probe_machine(_options({"device": device}).device)
 
@@ -148,7 +282,7 @@ def _tune(
     return tune(source, options, display, report_html, name=name, reports=reports)
 
 
-def _tune_job(job: Job | BrokenJob, display: Progress) -> JobResult:
+def _tune_job(job: SuiteJob | BrokenJob, display: Progress) -> JobResult:
     if isinstance(job, BrokenJob):
         return JobResult(name=job.name, status="error", error=job.error)
     try:
@@ -205,6 +339,12 @@ def _source(model: PathLike | Workload) -> Path | Workload:
             f"expected a model file's path or an autoprec.Workload, not a {type(model).__name__}"
         )
     return model if isinstance(model, Workload) else Path(model)
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The options among a command's arguments. Unknown ones are kept, to be refused by name."""
+    known = {name: value for name, value in arguments.items() if name in Options.model_fields}
+    return {**known, **arguments["other"]}
 
 
 def _options(given: dict[str, Any]) -> Options:

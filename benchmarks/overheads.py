@@ -22,10 +22,11 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import autoprec
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.instruments.tracer import Tracer
-from autoprec.trials.bench import Bench
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.loop import ModelFileLoop
 from autoprec.trials.plan import Plan
-from autoprec.trials.runner import Runner
-from autoprec.trials.task import Setup
+from autoprec.trials.recorder import RunRecorder
+from autoprec.trials.setup import Setup
 
 SCALE = {"init": 1024.0}
 
@@ -61,9 +62,10 @@ def trial(model, batch, recipe):
         compute_loss=loss,
         build_optimizer=adamw,
     )
-    bench = Bench(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
+    context = WorkerContext(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
     plan = Plan(recipe=recipe, seed=0, steps=60)
-    return Runner(bench.trainee(recipe, 0), plan, 1, lambda trainee: None).take_step
+    built = context.build(recipe, 0)
+    return ModelFileLoop(built, RunRecorder(built.precision, plan)).take_step
 
 
 def applied(model, batch, recipe, *, guard):

@@ -16,12 +16,12 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import autoprec
-from autoprec.core.census import Census
+from autoprec.core.op_counts import OpCounts
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.emulation.randomness import paired_randomness
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.hardware.estimate import Estimate, estimate
-from autoprec.instruments.census import count_step
+from autoprec.instruments.op_counts import count_step
 from autoprec.training.layout import allow_tf32
 
 COUNTED_BATCH = 2
@@ -89,7 +89,7 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 
 
 @cache
-def count(model_name: str, side: int, mode: str, *, steps_optimizer: bool, tf32: bool) -> Census:
+def count(model_name: str, side: int, mode: str, *, steps_optimizer: bool, tf32: bool) -> OpCounts:
     allow_tf32(matmul=mode == "tf32", convolution=True)
     model = MODELS[model_name]()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
@@ -121,14 +121,14 @@ def count(model_name: str, side: int, mode: str, *, steps_optimizer: bool, tf32:
 
 def estimate_row(row: dict[str, str], mode: str) -> Estimate:
     gpu = find_gpu(row["gpu"])
-    census = count(
+    counts = count(
         row["model"],
         int(row["side"]),
         mode,
         steps_optimizer=row["optimizer"] == "yes",
         tf32=gpu.tf32_tflops is not None,
     )
-    return estimate(census.at_batch_size(int(row["batch"])), gpu)
+    return estimate(counts.at_batch_size(int(row["batch"])), gpu)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from autoprec.cli.flags import ALL, WHERE_TO_RUN, flags
+from autoprec.cli.flags import ALL, WHERE_TO_RUN, flags, verbose
 from autoprec.core.errors import AutoprecError
 from autoprec.core.version import __version__
 
@@ -29,6 +29,7 @@ def autoprec() -> None:
 @autoprec.command()
 @click.argument("model", type=_PATH)
 @flags(*ALL)
+@verbose
 def tune(model: Path, as_json: bool, **options: Any) -> int:
     """Find the fastest recipe that passes, and save its baseline.
 
@@ -49,6 +50,7 @@ def tune(model: Path, as_json: bool, **options: Any) -> int:
 @click.option("--junit", type=_PATH, metavar="FILE", help="Write the checks as JUnit XML.")
 @click.option("--markdown", type=_PATH, metavar="FILE", help="Write a summary for a pull request.")
 @flags(*WHERE_TO_RUN)
+@verbose
 def check(
     baselines: tuple[Path, ...],
     junit: Path | None,
@@ -83,6 +85,7 @@ def check(
 )
 @click.option("--replay", type=_PATH, metavar="FILE", help="Explain a step that the guard saved.")
 @flags(*(name for name in ALL if name not in ("objective", "trials", "out")))
+@verbose
 def diagnose(model: Path, as_json: bool, **options: Any) -> int:
     """Say where and why a precision goes wrong, with a tested fix."""
     from autoprec import api

@@ -1,5 +1,6 @@
 """The flags that commands share. Values stay text here; `core.options` validates them."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -31,6 +32,21 @@ _FLAGS = {
 }
 ALL = tuple(_FLAGS)
 WHERE_TO_RUN = ("device", "budget", "hang-timeout", "workers", "cluster")
+
+
+def verbose(command: Command) -> Command:
+    def start_logging(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+        if wanted:
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("autoprec: %(message)s"))
+            logger = logging.getLogger("autoprec")
+            logger.addHandler(handler)
+            logger.setLevel(logging.INFO)
+
+    help_text = "Log each decision on stderr."
+    return click.option(
+        "--verbose", is_flag=True, expose_value=False, callback=start_logging, help=help_text
+    )(command)
 
 
 def flags(*names: str) -> Callable[[Command], Command]:

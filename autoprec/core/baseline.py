@@ -14,7 +14,7 @@ from autoprec.core.files import located, shown, write_atomically
 from autoprec.core.options import Method
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
-from autoprec.core.results import Candidate, Evidence, Numerics
+from autoprec.core.results import CandidateRow, Evidence, Numerics
 from autoprec.core.yaml_file import YamlFile
 
 FORMAT = 2
@@ -50,7 +50,7 @@ class Baseline(Record):
     evidence: Evidence
     summary: str
     changes: tuple[str, ...] = ()
-    candidates: tuple[Candidate, ...] = ()
+    candidates: tuple[CandidateRow, ...] = ()
     # Last and required, so that a truncated file cannot pass for a whole one.
     versions: Versions
 
@@ -72,7 +72,18 @@ def load_baseline(path: Path) -> Baseline:
 
 
 def load_recipe(path: str | os.PathLike[str]) -> Recipe:
-    """The recipe in a baseline, or in a file that holds just a recipe's keys."""
+    """Read a recipe, for `autoprec.apply`.
+
+    Args:
+        path: A baseline, its folder, or a YAML file that holds just a recipe's keys.
+
+    Raises:
+        AutoprecError: If the file cannot be read. The message has the line and the cause.
+
+    Example:
+        >>> str(autoprec.load_recipe("reports/model-t4/baseline.yaml").precision)
+        'fp16-mixed'
+    """
     file = YamlFile(baseline_path(Path(path)))
     if file.data.keys() & Baseline.model_fields.keys():
         return _baseline_in(file).recipe

@@ -25,3 +25,9 @@ class Hardware(Record):
     """Why it supports what it does."""
     warnings: tuple[str, ...] = ()
     """What is wrong right now: busy, throttled, no kernels in this torch."""
+
+    def is_same_model(self, other: "Hardware") -> bool:
+        """Virtual CPUs share a name but differ in units. A mode that only one knows is no clue."""
+        shared = self.precisions.keys() & other.precisions.keys()
+        alike = all(self.precisions[mode] == other.precisions[mode] for mode in shared)
+        return self.name == other.name and alike

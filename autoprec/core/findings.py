@@ -1,14 +1,70 @@
-"""A finding: what went wrong, where, and what to do about it."""
+"""What went wrong with a run: the symptom, its causes, and what to try next.
 
-from typing import Literal
+A `Fault` is the symptom that ended a run, such as a NaN loss. A `Finding` is a cause and its place,
+and is what users see. A `Diagnosis` holds a failed run's findings, with the recipes to try next.
+"""
 
+from typing import Literal, cast, get_args
+
+from autoprec.core.knobs import Problem
+from autoprec.core.recipe import Recipe, knobs_that_reach
 from autoprec.core.records import Record
 
 Phase = Literal["data", "forward", "backward", "optimizer", "validation"]
+Accident = Literal["out-of-memory", "crash", "hang", "exit"]
+FaultKind = Literal[
+    "non-finite", "error", "device-error", "collapse", "headroom", "growth", Accident
+]
+Cause = Literal[
+    "bad-data",
+    "invalid-math",
+    "divergence",
+    "overflow",
+    "growth",
+    "underflow",
+    "rounding",
+    "changed-eps",
+    "poisoned-statistics",
+    "unsupported",
+    "non-finite",
+    Accident,
+]
+
+_CAUSES: dict[FaultKind, Cause] = {
+    "error": "unsupported",
+    "device-error": "unsupported",
+    "headroom": "overflow",
+    "collapse": "overflow",
+}
+
+
+class Fault(Record):
+    kind: FaultKind
+    summary: str
+    """A few words, for a table's cell."""
+    phase: Phase | None = None
+    step: int | None = None
+    detail: str | None = None
+    called_exit: bool = False
+    """The user's code called `sys.exit`, and `detail` says where."""
+
+    @property
+    def is_accident(self) -> bool:
+        """The process failed, not the arithmetic."""
+        return self.kind in get_args(Accident)
+
+    @property
+    def is_exception(self) -> bool:
+        return self.kind in ("error", "device-error")
+
+    @property
+    def cause(self) -> Cause:
+        """The likeliest, for when a replay cannot show it."""
+        return _CAUSES.get(self.kind) or cast(Cause, self.kind)
 
 
 class Finding(Record):
-    cause: str
+    cause: Cause
     message: str
     """What happened, with the numbers that show it."""
     remedy: str | None = None
@@ -36,3 +92,20 @@ class Finding(Record):
             self.source,
         ]
         return ", ".join(part for part in parts if part)
+
+
+class Diagnosis(Record):
+    findings: tuple[Finding, ...] = ()
+    """Root cause first."""
+    remedies: tuple[Recipe, ...] = ()
+    """Recipes worth a trial, the most promising first."""
+    problems: tuple[Problem, ...] = ()
+
+    @property
+    def knobs(self) -> list[str]:
+        """The only knobs that can reach the fault."""
+        return knobs_that_reach(*self.problems)
+
+    @property
+    def is_divergence(self) -> bool:
+        return Problem.DIVERGENCE in self.problems

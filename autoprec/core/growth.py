@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from autoprec.core.limits import LIMITS
-from autoprec.core.modes import FP16_MAX
 
 Peaks = Mapping[str | None, float]
 
@@ -13,7 +12,8 @@ _MIDWAY = 0.5**0.5
 class PeakHistory:
     """Each module's largest fp16 value so far, remembered at geometrically spaced steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
         self.peaks: dict[str | None, float] = {}
         self._step = 0
         self._first_depths: dict[str | None, float] = {}
@@ -58,7 +58,7 @@ class PeakHistory:
         return [
             module
             for module, factor in self.growth_ahead().items()
-            if self.peaks[module] * factor > FP16_MAX / LIMITS.headroom
+            if self.peaks[module] * factor > self._limit / LIMITS.headroom
         ]
 
     def warrants_longer_run(self, *, first_checkpoint: bool) -> bool:

@@ -1,15 +1,12 @@
-"""The seven precision modes."""
+"""The precision modes: which format holds the arithmetic, the weights and the optimizer."""
 
 from enum import Enum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
 from autoprec.core.errors import suggestion
-
-FP16_MAX = 65504.0
-FP16_SMALLEST_NORMAL = 2.0**-14
-FP16_SMALLEST = 2.0**-24
+from autoprec.core.formats import BF16, FP16, FP32, TF32, Format
 
 
 class Mode(str, Enum):
@@ -27,38 +24,58 @@ class Mode(str, Enum):
         return self.value
 
     @property
-    def half(self) -> Literal["fp16", "bf16"] | None:
-        """The 16-bit format that the mode computes in."""
-        if self.value.startswith("fp16"):
-            return "fp16"
-        return "bf16" if self.value.startswith("bf16") else None
+    def compute(self) -> Format:
+        return _DEFINITIONS[self].compute
+
+    @property
+    def weights(self) -> Format:
+        return _DEFINITIONS[self].weights
+
+    @property
+    def half(self) -> str | None:
+        """The name of the format that it computes in, if that takes a dtype of its own."""
+        return None if self.compute.dtype == FP32.dtype else self.compute.name
 
     @property
     def autocasts(self) -> bool:
-        return self.value.endswith("-mixed")
+        return self.half is not None and not self.half_weights
 
     @property
     def half_weights(self) -> bool:
-        return self.half is not None and not self.autocasts
+        return self.weights is not FP32
 
     @property
     def half_optimizer(self) -> bool:
-        return self.value.endswith("-true")
+        return _DEFINITIONS[self].optimizer is not FP32
+
+    @property
+    def master_weights(self) -> bool:
+        """Whether the optimizer steps an fp32 copy of each half-precision weight."""
+        return self.half_weights and not self.half_optimizer
 
     @property
     def rounding(self) -> float:
         """The largest relative error of one rounding. In fp32 a model may autocast by itself."""
-        return 2.0**-11 if self.half == "fp16" or self is Mode.TF32 else 2.0**-8
+        return (BF16 if self.compute is FP32 else self.compute).rounding
 
 
-_OTHER_NAMES = {
-    Mode.FP32: ("32", "32-true", "float32", "o0"),
-    Mode.BF16_MIXED: ("bf16", "bfloat16"),
-    Mode.FP16_MIXED: ("16", "16-mixed", "fp16", "float16", "o1"),
-    Mode.FP16_MASTER: ("o2",),
-    Mode.FP16_TRUE: ("16-true", "o3"),
+class _Definition(NamedTuple):
+    compute: Format
+    weights: Format
+    optimizer: Format
+    other_names: tuple[str, ...] = ()
+
+
+_DEFINITIONS = {
+    Mode.FP32: _Definition(FP32, FP32, FP32, ("32", "32-true", "float32", "o0")),
+    Mode.TF32: _Definition(TF32, FP32, FP32),
+    Mode.BF16_MIXED: _Definition(BF16, FP32, FP32, ("bf16", "bfloat16")),
+    Mode.FP16_MIXED: _Definition(FP16, FP32, FP32, ("16", "16-mixed", "fp16", "float16", "o1")),
+    Mode.FP16_MASTER: _Definition(FP16, FP16, FP32, ("o2",)),
+    Mode.BF16_TRUE: _Definition(BF16, BF16, BF16),
+    Mode.FP16_TRUE: _Definition(FP16, FP16, FP16, ("16-true", "o3")),
 }
-_BY_NAME = {name: mode for mode in Mode for name in (mode.value, *_OTHER_NAMES.get(mode, ()))}
+_BY_NAME = {name: mode for mode in Mode for name in (mode.value, *_DEFINITIONS[mode].other_names)}
 
 
 def parse_mode(value: Any) -> Mode:

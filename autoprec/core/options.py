@@ -7,27 +7,22 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 from autoprec.core.errors import suggestion
 from autoprec.core.limits import Tolerances
 from autoprec.core.modes import ModeName
-from autoprec.core.recipe import KNOBS, Knob, Recipe
+from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.records import AnyCase, Positive, Record, Seconds, Share, listed
 
 VALIDATION_POINTS = 6
 
-_KNOB_NAMES: dict[str, Knob] = {
-    **{knob: knob for knob in KNOBS},
-    "lr": "lr_scale",
-    "clip": "clip_norm",
-    "warmup": "warmup_steps",
-    "scale": "loss_scale",
-    "modules": "keep_fp32",
+_KNOB_NAMES = {
+    spelling: name for name, knob in KNOBS.items() for spelling in (name, knob.alias or name)
 }
 
 
-def _knob(value: Any) -> Knob:
+def _knob(value: Any) -> str:
     name = str(value).strip().lower().replace("-", "_")
     if name not in _KNOB_NAMES:
         raise ValueError(
             f"'{value}' is not a knob{suggestion(name, _KNOB_NAMES)}; "
-            "choose from lr, eps, clip, warmup, amsgrad, loss_scale, keep_fp32"
+            f"choose from {', '.join(KNOBS)}"
         )
     return _KNOB_NAMES[name]
 
@@ -40,9 +35,7 @@ class Method(Record):
     objective: Annotated[Literal["speed", "memory"], AnyCase] = "speed"
     tolerance: Share = 0.01
     metric_tolerance: Share = 0.01
-    pin: Annotated[
-        tuple[Annotated[Knob, BeforeValidator(_knob)], ...], BeforeValidator(listed)
-    ] = ()
+    pin: Annotated[tuple[Annotated[str, BeforeValidator(_knob)], ...], BeforeValidator(listed)] = ()
     steps: Annotated[int, Field(ge=VALIDATION_POINTS)] = 60
     val_batches: PositiveInt = 16
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from autoprec.core.results import Candidate
+from autoprec.core.results import CandidateRow
 
 
 class Progress:
@@ -22,7 +22,7 @@ class Progress:
     def advance(self, passes: int) -> None:
         """This many more forward-and-backward passes are done."""
 
-    def show_speeds(self, candidates: Sequence[Candidate]) -> None:
+    def show_speeds(self, candidates: Sequence[CandidateRow]) -> None:
         """Each mode's speed is known, and nothing has trained yet."""
 
     def tell(self, news: str) -> None:

@@ -1,68 +1,163 @@
-"""A recipe: everything autoprec may change about training."""
+"""A recipe: everything autoprec may change about training. Its fields are the table of knobs."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, model_validator
 
-from autoprec.core.limits import LIMITS
+from autoprec.core.knobs import (
+    Effect,
+    Knob,
+    LogRange,
+    Modules,
+    Problem,
+    ScaleRange,
+    StepRange,
+    Switch,
+)
+from autoprec.core.loss_scaling import LossScale
 from autoprec.core.modes import Mode, ModeName, parse_mode
 from autoprec.core.records import Positive, Record, listed, validate
-from autoprec.core.wording import counted, scale
-
-Knob = Literal["keep_fp32", "loss_scale", "eps", "clip_norm", "lr_scale", "warmup_steps", "amsgrad"]
-KNOBS: tuple[Knob, ...] = get_args(Knob)
-OPTIMIZER_KNOBS: tuple[Knob, ...] = ("eps", "clip_norm", "lr_scale", "warmup_steps", "amsgrad")
-
-
-class LossScale(Record):
-    """Loss scaling, with the defaults of torch's GradScaler."""
-
-    init: Positive = 65536.0
-    dynamic: bool = True
-    growth_interval: PositiveInt = 2000
-
-    @property
-    def collapse_point(self) -> float:
-        """Below this, a dynamic scale shrinks gradients instead of protecting them."""
-        return min(1.0, self.init * LIMITS.scale_kept)
+from autoprec.core.wording import counted
 
 
 class Recipe(Record):
-    """A precision mode and the changes that go with it. A key left out changes nothing."""
+    """A precision mode and the changes that go with it. A key left out changes nothing.
+
+    Example:
+        >>> Recipe(precision="fp16-mixed", keep_fp32=["head"]).loss_scale.init
+        65536.0
+    """
 
     precision: ModeName = Mode.FP32
-    keep_fp32: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
-    loss_scale: LossScale | None = None
-    eps: Positive | None = None
-    clip_norm: Positive | None = None
-    lr_scale: Positive = 1.0
-    warmup_steps: NonNegativeInt = 0
-    amsgrad: bool = False
+    """The formats of the arithmetic, the weights and the optimizer, such as `bf16-mixed`."""
+
+    keep_fp32: Annotated[
+        tuple[str, ...],
+        BeforeValidator(listed),
+        Knob(
+            effect=Effect.ARITHMETIC,
+            values=Modules(),
+            reaches=(Problem.IN_A_MODULE,),
+            shown=lambda names: counted(len(names), "fp32 module"),
+            alias="modules",
+        ),
+    ] = ()
+    """Modules that run in fp32 on upcast inputs, by their names in `named_modules()`."""
+
+    loss_scale: Annotated[
+        LossScale | None,
+        Knob(
+            effect=Effect.ARITHMETIC,
+            values=ScaleRange(exponents=(-12, 48), growth_intervals=(100, 500, 2000)),
+            reaches=(Problem.GRADIENT_RANGE,),
+            shown=lambda scaling: str(scaling or "no loss scale"),
+            alias="scale",
+            applies=lambda mode: mode.compute.needs_scaling,
+        ),
+    ] = None
+    """Multiplies the loss, so that small gradients survive. The fp16 modes have one by default."""
+
+    eps: Annotated[
+        Positive | None,
+        Knob(
+            effect=Effect.OPTIMIZER,
+            values=LogRange(1e-7, 1e-2),
+            reaches=(Problem.SECOND_MOMENT_UNDERFLOW,),
+            shown=lambda eps: f"eps {eps:g}" if eps else "eps unset",
+            group_key="eps",
+        ),
+    ] = None
+    """Replaces the optimizer's epsilon. With half weights, only for those stored in half."""
+
+    clip_norm: Annotated[
+        Positive | None,
+        Knob(
+            effect=Effect.OPTIMIZER,
+            values=LogRange(0.01, 100.0),
+            reaches=(Problem.DIVERGENCE, Problem.SECOND_MOMENT_OVERFLOW),
+            shown=lambda norm: f"clip {norm:g}" if norm else "clip unset",
+            alias="clip",
+        ),
+    ] = None
+    """The most that the gradients' global norm may be, after unscaling."""
+
+    lr_scale: Annotated[
+        Positive,
+        Knob(
+            effect=Effect.OPTIMIZER,
+            values=LogRange(0.001, 2.0),
+            reaches=(Problem.DIVERGENCE,),
+            shown="LR x{:g}".format,
+            alias="lr",
+            group_key="lr",
+        ),
+    ] = 1.0
+    """Multiplies every group's learning rate, on top of any scheduler."""
+
+    warmup_steps: Annotated[
+        NonNegativeInt,
+        Knob(
+            effect=Effect.OPTIMIZER,
+            values=StepRange(2),
+            reaches=(Problem.DIVERGENCE,),
+            shown="warm-up {:g}".format,
+            alias="warmup",
+            group_key="lr",
+        ),
+    ] = 0
+    """The learning rate rises linearly over this many updates, on top of any scheduler."""
+
+    amsgrad: Annotated[
+        bool,
+        Knob(
+            effect=Effect.OPTIMIZER,
+            values=Switch(),
+            reaches=(Problem.DIVERGENCE,),
+            shown=lambda on: "amsgrad" if on else "no amsgrad",
+            group_key="amsgrad",
+        ),
+    ] = False
+    """Makes Adam and AdamW divide by the largest second moment so far."""
 
     @model_validator(mode="before")
     @classmethod
-    def _scale_fp16_by_default(cls, data: Any) -> Any:
+    def _scale_where_needed(cls, data: Any) -> Any:
         if not isinstance(data, dict) or "loss_scale" in data:
             return data
         try:
             mode = parse_mode(data.get("precision", Mode.FP32))
         except ValueError:
             return data  # the field's own validation reports it, with its position
-        return {**data, "loss_scale": LossScale()} if mode.half == "fp16" else data
+        return {**data, "loss_scale": LossScale()} if mode.compute.needs_scaling else data
 
     def in_mode(self, mode: Mode) -> "Recipe":
-        """The same optimizer settings in another mode, with that mode's defaults."""
-        return Recipe(precision=mode, **{knob: getattr(self, knob) for knob in OPTIMIZER_KNOBS})
+        """The same settings in another mode, without the repairs of this one's arithmetic."""
+        return self._with_only(mode, Effect.OPTIMIZER, Effect.SPEED)
+
+    @property
+    def twin(self) -> "Recipe":
+        """fp32 with the same optimizer settings."""
+        return self._with_only(Mode.FP32, Effect.OPTIMIZER)
+
+    @property
+    def variant(self) -> "Recipe":
+        """The mode and its speed switches: what stays the same while a recipe is repaired."""
+        return self._with_only(self.precision, Effect.SPEED)
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether it is the fp32 that speed-ups are measured against."""
+        return self.variant == Recipe()
 
     def starting_at(self, scale: float) -> "Recipe":
         return self.replace(loss_scale=(self.loss_scale or LossScale()).replace(init=scale))
 
-    def differences(self, other: "Recipe") -> list[Knob]:
+    def differences(self, other: "Recipe") -> list[str]:
         return [knob for knob in KNOBS if getattr(self, knob) != getattr(other, knob)]
 
-    def changes(self, start: "Recipe") -> list[Knob]:
-        """The knobs turned since `start`, the user's own settings.
+    def changes(self, start: "Recipe") -> list[str]:
+        """The knobs turned since `start`, such as the user's own settings.
 
         A lower starting scale is none of them: a dynamic scaler would get there by itself.
         """
@@ -75,24 +170,31 @@ class Recipe(Record):
             plain = plain.starting_at(self.loss_scale.init)
         return self.differences(plain)
 
-    def describe(self, knob: Knob) -> str:
+    def describe(self, knob: str) -> str:
         """One knob's setting in a few words."""
-        if knob == "keep_fp32":
-            return counted(len(self.keep_fp32), "fp32 module")
-        if knob == "loss_scale":
-            if self.loss_scale is None:
-                return "no loss scale"
-            return (
-                f"{'' if self.loss_scale.dynamic else 'static '}scale {scale(self.loss_scale.init)}"
-            )
-        value = getattr(self, knob)
-        if knob == "amsgrad":
-            return "amsgrad" if value else "no amsgrad"
-        label = {"clip_norm": "clip ", "lr_scale": "LR x", "warmup_steps": "warm-up "}
-        return f"{label.get(knob, f'{knob} ')}{'unset' if value is None else f'{value:g}'}"
+        return KNOBS[knob].shown(getattr(self, knob))
 
+    def label(self, start: "Recipe", separator: str = ", ") -> str:
+        """The mode and its changes since `start`."""
+        return separator.join([self.precision, *map(self.describe, self.changes(start))])
+
+    def _with_only(self, mode: Mode, *effects: Effect) -> "Recipe":
+        kept = {name: getattr(self, name) for name, knob in KNOBS.items() if knob.effect in effects}
+        return Recipe(precision=mode, **kept)
+
+
+KNOBS: dict[str, Knob] = {
+    name: knob
+    for name, field in Recipe.model_fields.items()
+    for knob in field.metadata
+    if isinstance(knob, Knob)
+}
 
 RecipeLike = Recipe | Mapping[str, Any] | str
+
+
+def knobs_that_reach(*problems: Problem) -> list[str]:
+    return [name for name, knob in KNOBS.items() if set(problems) & set(knob.reaches)]
 
 
 def as_recipe(recipe: RecipeLike) -> Recipe:

@@ -38,7 +38,7 @@ class Performance(Record):
     """The largest batch estimated to fit the target."""
 
 
-class Candidate(Record):
+class CandidateRow(Record):
     """One mode's row in the table: its best recipe and how that fared."""
 
     precision: ModeName
@@ -135,7 +135,7 @@ class TuneResult(Result):
     training_steps: int
     hardware: Hardware
     options: Method
-    candidates: tuple[Candidate, ...] = ()
+    candidates: tuple[CandidateRow, ...] = ()
     findings: tuple[Finding, ...] = ()
     evidence: Evidence | None = None
     changes: tuple[str, ...] = ()

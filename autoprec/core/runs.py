@@ -1,44 +1,11 @@
 """The numbers recorded by one training run."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from autoprec.core.findings import Finding, Phase
+from autoprec.core.findings import Diagnosis, Fault
 from autoprec.core.limits import LIMITS
-from autoprec.core.modes import FP16_MAX
-from autoprec.core.recipe import Knob, Recipe
+from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
-
-Accident = Literal["out-of-memory", "crash", "hang", "exit"]
-FaultKind = Literal["non-finite", "error", "collapse", "headroom", "growth"] | Accident
-
-
-class Fault(Record):
-    """What ended a run early."""
-
-    kind: FaultKind
-    summary: str
-    """A few words, for a table's cell."""
-    phase: Phase | None = None
-    step: int | None = None
-    detail: str | None = None
-
-    @property
-    def is_accident(self) -> bool:
-        """The process failed, not the arithmetic."""
-        return self.kind in ("out-of-memory", "crash", "hang", "exit")
-
-
-class Diagnosis(Record):
-    findings: tuple[Finding, ...] = ()
-    """Root cause first."""
-    remedies: tuple[Recipe, ...] = ()
-    """Recipes worth a trial, the most promising first."""
-    knobs: tuple[Knob, ...] = ()
-    """The only knobs that can reach the fault."""
-
-    @property
-    def is_divergence(self) -> bool:
-        return any(finding.cause == "divergence" for finding in self.findings)
 
 
 class Distance(NamedTuple):
@@ -124,7 +91,7 @@ class Run(Record):
 
     @property
     def headroom(self) -> float | None:
-        return FP16_MAX / self.peak if self.peak else None
+        return self.recipe.precision.compute.largest / self.peak if self.peak else None
 
     @property
     def lowest_scale(self) -> float | None:

@@ -16,7 +16,7 @@ REPORTS = Path("reports")
 
 
 @dataclass(frozen=True)
-class Job:
+class SuiteJob:
     name: str
     model: Path
     options: Options
@@ -55,7 +55,7 @@ def is_suite(path: Path) -> bool:
     return path.is_file() and not {"jobs", "defaults"}.isdisjoint(YamlFile(path).data)
 
 
-def load_suite(path: Path, overrides: dict[str, Any]) -> list[Job | BrokenJob]:
+def load_suite(path: Path, overrides: dict[str, Any]) -> list[SuiteJob | BrokenJob]:
     """`overrides` are options from the command line, which beat the file's."""
     file = YamlFile(path)
     if "recipe" in file.data:
@@ -67,14 +67,14 @@ def load_suite(path: Path, overrides: dict[str, Any]) -> list[Job | BrokenJob]:
     overrides = dict(overrides)
     reports = Path(overrides.pop("out", None) or defaults.get("out") or REPORTS)
     defaults.pop("out", None)
-    jobs: list[Job | BrokenJob] = []
+    jobs: list[SuiteJob | BrokenJob] = []
     for index, written in enumerate(suite.jobs):
         try:
             keys = ("jobs", index)
             entry = file.validate(_Entry, keys)
             options = Options(**(defaults | _given(entry, file, keys) | overrides))
             model = file.locate(entry.model, (*keys, "model"))
-            free = (Job(name, model, options, reports) for name in _names(entry, model))
+            free = (SuiteJob(name, model, options, reports) for name in _names(entry, model))
             job = next((job for job in free if not any(_clash(job, other) for other in jobs)), None)
             if job is None:
                 message = "an earlier job has the same name and target; give this one a `name`"
@@ -106,9 +106,9 @@ def _given(options: Options, file: YamlFile, keys: KeyPath) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name in Options.model_fields}
 
 
-def _clash(job: Job, other: Job | BrokenJob) -> bool:
-    def place(job: Job) -> object:
+def _clash(job: SuiteJob, other: SuiteJob | BrokenJob) -> bool:
+    def place(job: SuiteJob) -> object:
         options = job.options
         return options.out or (job.name.lower(), (options.target or options.device or "").lower())
 
-    return isinstance(other, Job) and place(job) == place(other)
+    return isinstance(other, SuiteJob) and place(job) == place(other)

@@ -4,7 +4,6 @@ Scalars stay text until a record's field says what they are. So `1e-8` is a numb
 expected, and a module named `1.10` or `no` keeps its name.
 """
 
-import codecs
 import re
 import unicodedata
 from pathlib import Path
@@ -81,14 +80,15 @@ class YamlFile:
             raise AutoprecError(f"cannot read {shown(self.path)}: {error.strerror}") from None
         if len(raw) > MAX_BYTES:
             raise self._error_at(1, f"the file is over the limit of {MAX_BYTES // 1024} KiB")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            text = raw.decode("utf-16" if wide else "utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            if error.reason in ("unexpected end of data", "truncated data"):
-                raise self._error_at(line, "the file is truncated inside a character") from None
-            raise self._error_at(line, "this is not UTF-8 text; save the file as UTF-8") from None
+            text = (
+                yaml.reader.Reader(raw).prefix(len(raw)).removesuffix("\0").removeprefix("\ufeff")
+            )
+        except yaml.reader.ReaderError as error:
+            problem = "this is not UTF-8 text, or it is truncated; save the whole file as UTF-8"
+            if error.encoding == "unicode":
+                problem = "a control character; this is not a text file"
+            raise self._error_at(raw.count(b"\n", 0, error.position) + 1, problem) from None
         # No-break spaces and code fences come with pasted text; split accents come from macOS.
         text = unicodedata.normalize("NFC", text)
         text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
@@ -105,9 +105,6 @@ class YamlFile:
             root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error, text) from None
-        except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
-            raise self._error_at(line, "a control character; this is not a text file") from None
         except (ValueError, OverflowError):  # PyYAML hands the number in an escape to chr()
             line = text.count("\n", 0, max(0, text.find("\\U"))) + 1
             raise self._error_at(line, f"invalid YAML: a bad escape; {_PATH_ADVICE}") from None

@@ -2,13 +2,14 @@
 
 import math
 
-from autoprec.core.findings import Finding, Phase
-from autoprec.core.recipe import Recipe
-from autoprec.core.runs import Diagnosis, Run
-from autoprec.diagnosis.defects import number, subject
+from autoprec.core.findings import Diagnosis, Finding, Phase
+from autoprec.core.knobs import Problem, Switch
+from autoprec.core.recipe import KNOBS, Recipe, knobs_that_reach
+from autoprec.core.runs import Run
+from autoprec.diagnosis.culprits import number, subject
 from autoprec.diagnosis.non_finite import origin_of
 from autoprec.diagnosis.replay import Trace
-from autoprec.trials.trainee import Moment
+from autoprec.trials.step import ReplayableStep, StepKind
 from autoprec.workload.batches import batch_size, tensors_in
 from autoprec.workload.user_code import one_line
 
@@ -16,14 +17,14 @@ _LOWER_RATES = (0.3, 0.1, 0.03, 0.01, 0.001)
 _OUTLIER = 20.0
 
 
-def in_fp32_too(fp32: Trace, moment: Moment, step: int | None) -> Diagnosis:
+def in_fp32_too(fp32: Trace, step: ReplayableStep, update: int | None) -> Diagnosis:
     """Why a pass fails in fp32, when training was not diverging."""
     origin = origin_of(fp32.spoiled) if fp32.spoiled else None
     finding = Finding(
         cause="invalid-math",
-        phase=phase_of(moment, in_backward=origin is not None and origin.in_backward),
-        step=step,
-        batch=moment.position,
+        phase=phase_of(step, in_backward=origin is not None and origin.in_backward),
+        step=update,
+        batch=step.position,
         message="the loss is not finite in fp32 either.",
         remedy="No precision will help: guard that op's input, or drop the batch that provokes it.",
     )
@@ -40,9 +41,9 @@ def in_fp32_too(fp32: Trace, moment: Moment, step: int | None) -> Diagnosis:
     return Diagnosis(findings=(finding,))
 
 
-def bad_data(moment: Moment, step: int | None) -> Diagnosis | None:
-    size = batch_size(moment.content)
-    for index, tensor in enumerate(tensors_in(moment.content)):
+def bad_data(step: ReplayableStep, update: int | None) -> Diagnosis | None:
+    size = batch_size(step.batch)
+    for index, tensor in enumerate(tensors_in(step.batch)):
         if not tensor.is_floating_point() or tensor.is_sparse:
             continue
         # A batch may carry an additive mask, whose -inf is deliberate.
@@ -50,14 +51,15 @@ def bad_data(moment: Moment, step: int | None) -> Diagnosis | None:
         where = (~tensor.isfinite()).nonzero()
         if is_mask or not len(where):
             continue
+        data = "training" if step.kind is StepKind.TRAINING else "validation"
         first = tuple(where[0].tolist())
         finding = Finding(
             cause="bad-data",
             phase="data",
-            step=step,
-            batch=moment.position,
+            step=update,
+            batch=step.position,
             sample=first[0] if first and len(tensor) == size else None,
-            message=f"tensor {index} of this {'training' if moment.training else 'validation'} "
+            message=f"tensor {index} of this {data} "
             f"batch holds {tensor[first].item()} at {list(first)} ({len(where)} such in all).",
             remedy="No precision will help: mend or drop that sample.",
         )
@@ -65,12 +67,12 @@ def bad_data(moment: Moment, step: int | None) -> Diagnosis | None:
     return None
 
 
-def outlying_sample(moment: Moment) -> tuple[int, float] | None:
+def outlying_sample(step: ReplayableStep) -> tuple[int, float] | None:
     """The one sample whose values dwarf the rest of its batch, and its largest value."""
-    if moment.scored:
+    if step.kind is StepKind.SCORE:
         return None
-    size = batch_size(moment.content)
-    for tensor in tensors_in(moment.content):
+    size = batch_size(step.batch)
+    for tensor in tensors_in(step.batch):
         if tensor.is_floating_point() and not tensor.is_sparse and tensor.shape[:1] == (size,):
             peaks = tensor.reshape(size, -1).abs().nan_to_num(0.0, 0.0).float()
             if size > 2 and peaks.numel():
@@ -95,19 +97,21 @@ def divergence(run: Run, planned_steps: int, gradient_norm: float | None) -> Dia
     remedies: list[Recipe] = [
         recipe.replace(lr_scale=float(f"{recipe.lr_scale * factor:.2g}")) for factor in _LOWER_RATES
     ]
+    knobs = knobs_that_reach(Problem.DIVERGENCE)
+    switches = [name for name in knobs if isinstance(KNOBS[name].values, Switch)]
     remedies[2:2] = [
         recipe.replace(clip_norm=float(f"{gradient_norm or 1.0:.1g}")),
         recipe.replace(warmup_steps=planned_steps // 3),
-        recipe.replace(amsgrad=True),
+        *(recipe.replace(**{name: True}) for name in switches),
     ]
     return Diagnosis(
         findings=(finding,),
         remedies=tuple(remedy for remedy in remedies if remedy != recipe),
-        knobs=("lr_scale", "clip_norm", "warmup_steps", "amsgrad"),
+        problems=(Problem.DIVERGENCE,),
     )
 
 
-def phase_of(moment: Moment, *, in_backward: bool) -> Phase:
-    if not moment.training:
+def phase_of(step: ReplayableStep, *, in_backward: bool) -> Phase:
+    if step.kind is not StepKind.TRAINING:
         return "validation"
     return "backward" if in_backward else "forward"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from autoprec.core.formats import FP16, format_of
 from autoprec.core.limits import LIMITS
-from autoprec.core.modes import FP16_MAX, FP16_SMALLEST, FP16_SMALLEST_NORMAL
-from autoprec.diagnosis.defects import Defect, format_of, number, subject
+from autoprec.diagnosis.culprits import Culprit, number, subject
 from autoprec.diagnosis.replay import Trace
 from autoprec.instruments.ops import PRODUCTS
 from autoprec.instruments.tracer import Op, counterparts
@@ -24,7 +24,7 @@ class Drift:
     gradient_error: float
     flushed_share: float
     """Of the gradient values that are not zero in fp32, those that are here."""
-    defect: Defect | None
+    culprit: Culprit | None
 
 
 def drift(
@@ -44,11 +44,11 @@ def drift(
     return Drift(error, flushed, _first_to_stray(trace, fp32, control))
 
 
-def last_rounded(trace: Trace, among: Callable[[str], bool]) -> Defect | None:
+def last_rounded(trace: Trace, among: Callable[[str], bool]) -> Culprit | None:
     """For an error that no single op shows: the last half-precision result in these modules."""
     rounded = [op for op in trace.ops if op.dtype.itemsize == 2 and op.module and among(op.module)]
     op = next((op for op in reversed(rounded) if op.finite), None)
-    return Defect.at(op, "rounding", f"{_spacing(op)}.") if op else None
+    return Culprit.at(op, "rounding", f"{_spacing(op)}.") if op else None
 
 
 def _compare_gradients(trace: Trace, fp32: Trace) -> tuple[float, float]:
@@ -81,12 +81,12 @@ def _comparable(op: Op, true: Op) -> tuple[Tensor, Tensor]:
     assert op.sample is not None
     assert true.sample is not None
     own, other = op.sample.cpu().double(), true.sample.cpu().double()
-    masked = (own < -FP16_MAX / 2) & (other < -FP16_MAX / 2)
+    masked = (own < -FP16.largest / 2) & (other < -FP16.largest / 2)
     keep = own.isfinite() & other.isfinite() & ~masked
     return own[keep], other[keep]
 
 
-def _first_to_stray(trace: Trace, fp32: Trace, control: Trace | None) -> Defect | None:
+def _first_to_stray(trace: Trace, fp32: Trace, control: Trace | None) -> Culprit | None:
     truth = counterparts(trace.ops, fp32.ops)
     disturbed = counterparts(fp32.ops, control.ops) if control else {}
     errors: dict[Op, float] = {}
@@ -101,28 +101,30 @@ def _first_to_stray(trace: Trace, fp32: Trace, control: Trace | None) -> Defect 
     return None
 
 
-def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Defect:
+def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Culprit:
     own, other = _comparable(op, true)
-    tiny = op.dtype == torch.float16 and other.abs().median() < FP16_SMALLEST_NORMAL
+    held_in = format_of(op.dtype)
+    tiny = held_in.needs_scaling and other.abs().median() < held_in.smallest_normal
     if tiny and (flushed := _flushed(own, other)) > _FLUSHED_SHARE:
         at_scale = f" at a loss scale of {scale:g}" if op.in_backward else ""
-        return Defect.at(
+        return Culprit.at(
             op,
             "underflow",
             f"{subject(op)} is flushed to zero in {flushed:.0%} of its values{at_scale}: they are "
-            f"about {other.abs().median():.0e}, and fp16 holds nothing under {FP16_SMALLEST:.0e}.",
+            f"about {other.abs().median():.0e}, and {held_in} holds nothing under "
+            f"{held_in.smallest:.0e}.",
         )
     rounded = _rounding_behind(op)
     message = f"{subject(op)} is {errors[op]:.0%} off its fp32 value."
     if rounded is not op and rounded.magnitude:
         message = f"{_spacing(rounded)}. As a result {message}"
-    return Defect.at(rounded, "rounding", message)
+    return Culprit.at(rounded, "rounding", message)
 
 
 def _spacing(op: Op) -> str:
     spacing = torch.finfo(op.dtype).eps * 2 ** math.floor(math.log2(op.magnitude or 1.0))
     return (
-        f"{subject(op)} gives values up to {number(op.magnitude)}, where {format_of(op)}'s "
+        f"{subject(op)} gives values up to {number(op.magnitude)}, where {format_of(op.dtype)}'s "
         f"numbers are {spacing:.3g} apart"
     )
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from autoprec.core.findings import Finding
+from autoprec.core.findings import Cause, Diagnosis, Finding
+from autoprec.core.formats import FP16
+from autoprec.core.knobs import Problem
 from autoprec.core.measures import Comparison
-from autoprec.core.modes import FP16_SMALLEST
-from autoprec.core.runs import Diagnosis
 from autoprec.core.wording import parameter_share
-from autoprec.trials.trainee import Moment, Trainee
+from autoprec.training.precision import Precision
+from autoprec.trials.step import ReplayableStep, backward
 
 _USE_FP32_WEIGHTS = "Use a mode that updates fp32 weights: fp16-master or a mixed mode."
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
@@ -23,17 +24,17 @@ _LOST_UPDATES = 0.25
 _FEW_PARAMETERS = 0.25
 
 
-def lost_second_moment(trainee: Trainee) -> Diagnosis | None:
+def lost_second_moment(precision: Precision) -> Diagnosis | None:
     """Adam's denominator is zero, or far too small, in fp16. Call it after the first update."""
-    recipe = trainee.precision.recipe
+    recipe = precision.recipe
     lost = total = 0
     eps, worst = 0.0, (0, "")
-    for name, group_eps, moment in _fp16_second_moments(trainee):
+    for name, group_eps, moment in _fp16_second_moments(precision):
         eps = recipe.eps or group_eps
         zeros = moment.numel() - int(moment.count_nonzero())
         lost, total = lost + zeros, total + moment.numel()
         worst = max(worst, (zeros, name.rpartition(".")[0]))
-    eps_vanishes = eps < FP16_SMALLEST / 2
+    eps_vanishes = eps < FP16.smallest / 2
     if not lost or not (eps_vanishes or (lost / total > _NOTABLE_SHARE and eps < _EPS_FOR_FP16[0])):
         return None
     consequence = (
@@ -51,33 +52,37 @@ def lost_second_moment(trainee: Trainee) -> Diagnosis | None:
         remedy=f"Raise eps to 1e-4 or more, which also changes the steps. {_USE_FP32_WEIGHTS}",
     )
     remedies = tuple(recipe.replace(eps=value) for value in _EPS_FOR_FP16)
-    return Diagnosis(findings=(finding,), remedies=remedies, knobs=("eps",))
+    return Diagnosis(
+        findings=(finding,), remedies=remedies, problems=(Problem.SECOND_MOMENT_UNDERFLOW,)
+    )
 
 
-def overflowed_second_moment(trainee: Trainee, step: int | None) -> Diagnosis | None:
-    names = [name for name, _, moment in _fp16_second_moments(trainee) if moment.isinf().any()]
+def overflowed_second_moment(precision: Precision, update: int | None) -> Diagnosis | None:
+    names = [name for name, _, moment in _fp16_second_moments(precision) if moment.isinf().any()]
     if not names:
         return None
     finding = Finding(
         cause="overflow",
         phase="optimizer",
-        step=step,
+        step=update,
         module=names[0].rpartition(".")[0],
         message=f"the optimizer's second moment is inf in fp16 for {len(names)} parameters, so "
         "some weights have stopped moving.",
         remedy=f"Clip the gradients. {_USE_FP32_WEIGHTS}",
     )
-    remedy = trainee.precision.recipe.replace(clip_norm=100.0)  # its square still fits
-    return Diagnosis(findings=(finding,), remedies=(remedy,), knobs=("clip_norm",))
+    remedy = precision.recipe.replace(clip_norm=100.0)  # its square still fits
+    return Diagnosis(
+        findings=(finding,), remedies=(remedy,), problems=(Problem.SECOND_MOMENT_OVERFLOW,)
+    )
 
 
-def lost_updates(trainee: Trainee, moment: Moment, step: int | None) -> Diagnosis | None:
+def lost_updates(step: ReplayableStep, update: int | None) -> Diagnosis | None:
     """Updates too small to move a half-precision weight. This takes a real step to see."""
-    precision = trainee.precision
-    trainee.backward(trainee.loss(trainee.prepare(moment)))
+    precision = step.precision
+    backward(step, precision.scale(step.forward(step.prepare())))
     weights = {
         name: (weight, weight.detach().to("cpu", copy=True), (weight.grad != 0).cpu())
-        for name, weight in trainee.model.named_parameters()
+        for name, weight in precision.model.named_parameters()
         if weight.element_size() == 2 and weight.grad is not None and not weight.grad.is_sparse
     }
     if not precision.step():
@@ -87,22 +92,24 @@ def lost_updates(trainee: Trainee, moment: Moment, step: int | None) -> Diagnosi
     share = sum(stuck.values()) / max(1, sum(int(push.sum()) for _, _, push in weights.values()))
     if share < _LOST_UPDATES:
         return None
-    resolution = torch.finfo(precision.layout.storage_dtype).eps / 2
+    stored = precision.recipe.precision.weights
     finding = Finding(
         cause="rounding",
         phase="optimizer",
-        step=step,
+        step=update,
         module=max(stuck, key=stuck.__getitem__).rpartition(".")[0],
         message=f"{share:.0%} of the weights that have a gradient do not move: an update under "
-        f"about {resolution:.2%} of a weight is rounded away in {precision.recipe.precision.half}.",
+        f"about {stored.rounding:.2%} of a weight is rounded away in {stored}.",
         remedy=_USE_FP32_WEIGHTS,
     )
     return Diagnosis(findings=(finding,))
 
 
-def unlike_updates(trainee: Trainee, missed: Sequence[Comparison], step: int | None) -> Diagnosis:
+def unlike_updates(
+    precision: Precision, missed: Sequence[Comparison], update: int | None
+) -> Diagnosis:
     """Matrices that move much further than in fp32, or much less far."""
-    recipe, model = trainee.precision.recipe, trainee.model
+    recipe, model = precision.recipe, precision.model
     worst = max(missed, key=lambda miss: miss.excess)
     names = {miss.tensor.rpartition(".")[0] for miss in missed if miss.tensor}
     kept = tuple(name for name, _ in model.named_modules() if name in {*names, *recipe.keep_fp32})
@@ -112,23 +119,24 @@ def unlike_updates(trainee: Trainee, missed: Sequence[Comparison], step: int | N
     if recipe.precision.half_weights and kept != recipe.keep_fp32 and share <= _FEW_PARAMETERS:
         remedy = f"Keep {', '.join(kept)} in fp32 ({parameter_share(share)}). {remedy}"
         remedies.append(recipe.replace(keep_fp32=kept))
-    cause, why = "rounding", f"{recipe.precision.half} cannot hold its updates"
+    cause: Cause
+    cause, why = "rounding", f"{recipe.precision.weights} cannot hold its updates"
     if recipe.eps:
         cause, why = "changed-eps", f"eps {recipe.eps:g} changes its updates"
     finding = Finding(
         cause=cause,
         phase="optimizer",
-        step=step,
+        step=update,
         module=worst.tensor.rpartition(".")[0] if worst.tensor else None,
         message=f"{worst.complaint}, though the gradients agree: {why}.",
         remedy=remedy,
     )
-    return Diagnosis(findings=(finding,), remedies=tuple(remedies), knobs=("keep_fp32",))
+    return Diagnosis(findings=(finding,), remedies=tuple(remedies), problems=(Problem.IN_A_MODULE,))
 
 
-def _fp16_second_moments(trainee: Trainee) -> Iterator[tuple[str, float, Tensor]]:
-    optimizer = trainee.precision.updater.optimizer
-    names = {parameter: name for name, parameter in trainee.model.named_parameters()}
+def _fp16_second_moments(precision: Precision) -> Iterator[tuple[str, float, Tensor]]:
+    optimizer = precision.updater.optimizer
+    names = {parameter: name for name, parameter in precision.model.named_parameters()}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Callable
 
-import torch
-
-from autoprec.core.modes import FP16_MAX, FP16_SMALLEST
-from autoprec.diagnosis.defects import Defect, format_of, number, subject
+from autoprec.core.findings import Cause, Finding
+from autoprec.core.formats import FP16, Format, format_of
+from autoprec.diagnosis.culprits import Culprit, number, subject
 from autoprec.diagnosis.replay import Raised, Trace
 from autoprec.instruments.ops import FILLS, PRODUCTS
 from autoprec.instruments.ranges import peak_of
 from autoprec.instruments.tracer import Op, counterparts
 from autoprec.workload.user_code import one_line
 
-_LIMIT = f"fp16's limit of {FP16_MAX:,.0f}"
 _FINITE_MASK = "use torch.finfo(x.dtype).min, or -1e4, in place of the constant"
 # Ops that give inf or NaN for an operand of zero.
 _SINGULAR_AT_ZERO = frozenset(
@@ -21,10 +19,10 @@ _SINGULAR_AT_ZERO = frozenset(
 )
 
 
-def find_defect(
-    trace: Trace, allowed: Callable[[str | None], float], fp32: Trace | None = None
-) -> Defect | None:
-    """The root defect of a pass. `allowed` is the largest fp16 value that a module may hold.
+def find_culprit(
+    trace: Trace, headroom: Callable[[str | None], float], fp32: Trace | None = None
+) -> Culprit | None:
+    """The root culprit of a pass. `headroom` is how far below overflow a module must stay.
 
     The same pass in fp32, if given, supplies the true values for the message.
     """
@@ -34,9 +32,9 @@ def find_defect(
     too_large = [
         op
         for op in trace.ops
-        if op.dtype == torch.float16
+        if format_of(op.dtype).needs_scaling
         and not op.in_backward
-        and _peak(op) > allowed(op.module)
+        and _peak(op) > format_of(op.dtype).largest / headroom(op.module)
         and (op.finite or _has_finite_arguments(op))
     ]
     # An overflow comes first even if a clamp or a division hid it: what follows is its doing.
@@ -49,11 +47,12 @@ def find_defect(
     if not too_large:
         return None
     op = too_large[0]
-    return Defect.at(
+    held_in = format_of(op.dtype)
+    return Culprit.at(
         op,
         "overflow",
-        f"{subject(op)} reaches {number(_peak(op))}, only {FP16_MAX / _peak(op):.1f}x "
-        f"below {_LIMIT}.",
+        f"{subject(op)} reaches {number(_peak(op))}, only {held_in.largest / _peak(op):.1f}x "
+        f"below {_limit(held_in)}.",
     )
 
 
@@ -70,6 +69,10 @@ def origin_of(spoiled: Op) -> Op:
     unmistakable = [op for op in births if not _could_be_a_mask(op)]
     first_nan = [op for op in in_order if math.isnan(op.high)]
     return (unmistakable or births or first_nan or in_order)[0]
+
+
+def _limit(narrow: Format) -> str:
+    return f"{narrow}'s limit of {narrow.largest:,.0f}"
 
 
 def _peak(op: Op) -> float:
@@ -91,32 +94,35 @@ def _largest_argument(op: Op) -> float:
     return max([*(source.magnitude for source in op.inputs), *leaves], default=0.0)
 
 
-def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
+def _non_finite(op: Op, true: Op | None, trace: Trace) -> Culprit:
+    # An op in fp32 may be the first to show what an fp16 op did to its operands.
+    held_in = format_of(op.dtype)
+    narrow = held_in if held_in.needs_scaling else FP16
     what, result = subject(op), "NaN" if math.isnan(op.high) else "inf"
     at_scale = f" at a loss scale of {trace.scale:g}" if op.in_backward else ""
-    if constant := next((c for c in op.constants if FP16_MAX < abs(c) < math.inf), None):
-        message = f"{what} uses the constant {constant:g}, which is beyond {_LIMIT}."
-        return Defect.at(op, "overflow", message, _FINITE_MASK if constant < 0 else None)
+    if constant := next((c for c in op.constants if narrow.largest < abs(c) < math.inf), None):
+        message = f"{what} uses the constant {constant:g}, which is beyond {_limit(narrow)}."
+        return Culprit.at(op, "overflow", message, _FINITE_MASK if constant < 0 else None)
     zero_operand = result == "NaN" or (op.inputs and op.inputs[-1].low == 0)
     if op.name in _SINGULAR_AT_ZERO and (zero_operand or op.name.startswith("log")):
         in_fp32 = f" In fp32 it stays within {number(true.magnitude)}." if true else ""
-        return Defect.at(
+        return Culprit.at(
             op,
             "underflow",
             f"{what} is {result}{at_scale}: an operand that should be small has become exactly "
-            f"zero (fp16 holds nothing under {FP16_SMALLEST:.0e}).{in_fp32}",
+            f"zero ({narrow} holds nothing under {narrow.smallest:.0e}).{in_fp32}",
             "add an epsilon that fp16 can hold, such as 1e-4, before the root or division",
         )
     if not _has_finite_arguments(op):
         message = f"{what} is {result}: it is given inf, as when a whole row is masked."
-        return Defect.at(op, "overflow", message, _FINITE_MASK)
+        return Culprit.at(op, "overflow", message, _FINITE_MASK)
     if op.name == "_to_copy" and op.module is None and op.source is None and not op.in_backward:
-        message = f"the batch holds {number(_largest_argument(op))}, beyond {_LIMIT}."
+        message = f"the batch holds {number(_largest_argument(op))}, beyond {_limit(narrow)}."
         edit = "with half weights the batch is cast too: scale it down, or use a mixed mode"
-        return Defect.at(op, "overflow", message, edit)
+        return Culprit.at(op, "overflow", message, edit)
     value = _largest_argument(op) if op.name == "_to_copy" else true and true.magnitude
-    limit = _LIMIT if op.dtype == torch.float16 else f"what {format_of(op)} holds"
-    if value and value > FP16_MAX:
+    limit = _limit(held_in) if held_in.needs_scaling else f"what {held_in} holds"
+    if value and value > narrow.largest:
         message = f"{what} reaches {number(value)}{at_scale}, beyond {limit}."
     else:
         message = (
@@ -124,17 +130,19 @@ def _non_finite(op: Op, true: Op | None, trace: Trace) -> Defect:
         )
     if trace.clean:
         message += " A later op hides it, so the loss is finite but wrong."
-    elif op.in_backward and op.dtype == torch.float16:
+    elif op.in_backward and held_in.needs_scaling:
         message += " The scaler skips step after step, and its scale collapses."
     is_cast_mask = op.name == "_to_copy" and _could_be_a_mask(op)
-    return Defect.at(op, "overflow", message, _FINITE_MASK if is_cast_mask else None)
+    return Culprit.at(op, "overflow", message, _FINITE_MASK if is_cast_mask else None)
 
 
-def _exception(raised: Raised) -> Defect:
+def _exception(raised: Raised) -> Culprit:
+    cause: Cause
     cause, message, edit = "unsupported", one_line(raised.error), None
     if "without overflow" in message:
         constant = max(raised.constants, key=abs, default=None)
         value = "a constant" if constant is None else f"the constant {constant:g}"
         cause, edit = "overflow", _FINITE_MASK
         message = f"{raised.op or 'an op'} raises, because half precision cannot hold {value}."
-    return Defect(cause, message, raised.module, raised.source, raised.op, edit=edit)
+    place = {"module": raised.module, "source": raised.source, "op": raised.op}
+    return Culprit(Finding(cause=cause, message=message, **place), edit=edit)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoprec.core.recipe import Recipe
 from autoprec.instruments import bulk
@@ -13,7 +13,7 @@ from autoprec.instruments.ops import sample_of
 from autoprec.instruments.tracer import SAMPLE_SIZE, Op, Tracer
 from autoprec.training.layout import Layout
 from autoprec.trials.model_state import ModelState, disturb
-from autoprec.trials.trainee import Moment, Trainee
+from autoprec.trials.step import ReplayableStep, StepKind, module_that_raised, strict_fp32
 from autoprec.workload.user_code import (
     UserCodeError,
     calling,
@@ -50,8 +50,7 @@ class Trace:
 
 
 def replay(
-    trainee: Trainee,
-    moment: Moment,
+    step: ReplayableStep,
     recipe: Recipe | None,
     *,
     scale: float | None = None,
@@ -59,43 +58,40 @@ def replay(
     disturbance: float = 0.0,
 ) -> Trace:
     """With no recipe, in strict fp32. With a loss scale, backward too."""
-    model = trainee.model
+    model = step.precision.model
     layout = Layout(recipe or Recipe(), model)
     trace, tracer = Trace(scale or 1.0), Tracer(model, keep_samples=keep_samples)
-    backward = scale is not None and moment.training
-    with layout.borrowed(), nullcontext() if recipe else trainee.in_strict_fp32():
+    with_backward = scale is not None and step.kind is StepKind.TRAINING
+    with layout.borrowed(), nullcontext() if recipe else strict_fp32(model):
         state = ModelState(model, weights=bool(disturbance))
         if disturbance:
             disturb(model.parameters(), disturbance, seed=0)
+        batch = step.prepare()
         try:
-            if moment.scored:
-                with tracer:
-                    trace.loss = -(trainee.metric(moment, layout) or 0.0)
-                return trace
-            batch = trainee.prepare(moment)
-            with tracer, torch.set_grad_enabled(backward):
-                loss = trainee.loss(batch, layout)
+            with tracer, torch.set_grad_enabled(with_backward):
+                loss = step.forward(batch, layout)
                 trace.loss = loss.item()
                 if not math.isfinite(trace.loss):
-                    trace.spoiled = tracer.producer(loss)
-                elif backward:
+                    # A score has left the tensors behind, and its op with them.
+                    trace.spoiled = None if step.kind is StepKind.SCORE else tracer.producer(loss)
+                elif with_backward:
                     with calling("the backward pass"):
                         (loss.float() * trace.scale).backward()
-            _read_gradients(trainee, tracer, trace)
+            _read_gradients(model, tracer, trace)
         except UserCodeError as error:
             if is_out_of_memory(error.__cause__):
                 raise
-            trace.raised = _raised(error.__cause__ or error, trainee, tracer)
+            trace.raised = _raised(error.__cause__ or error, model, tracer)
         finally:
             model.zero_grad()
             state.restore()
-            trainee.report(int(backward))
-            trace.ops = tracer.ops
+            step.report(int(with_backward))
+    trace.ops = tracer.ops
     return trace
 
 
-def _read_gradients(trainee: Trainee, tracer: Tracer, trace: Trace) -> None:
-    for name, parameter in trainee.model.named_parameters():
+def _read_gradients(model: nn.Module, tracer: Tracer, trace: Trace) -> None:
+    for name, parameter in model.named_parameters():
         if (gradient := parameter.grad) is None or gradient.is_sparse:
             continue
         trace.gradients[name] = (sample_of(gradient, SAMPLE_SIZE).cpu().double(), gradient.numel())
@@ -103,9 +99,8 @@ def _read_gradients(trainee: Trainee, tracer: Tracer, trace: Trace) -> None:
             trace.spoiled = tracer.producer(gradient)
 
 
-def _raised(error: BaseException, trainee: Trainee, tracer: Tracer) -> Raised:
-    module = trainee.module_that_raised(error)
-    frame = innermost_frame(error, "user", "library")
+def _raised(error: BaseException, model: nn.Module, tracer: Tracer) -> Raised:
+    module, frame = module_that_raised(model, error), innermost_frame(error, "user", "library")
     op, constants = tracer.failed_op or (None, [])
     return Raised(
         error=error.with_traceback(None),

@@ -3,25 +3,26 @@
 from pathlib import Path
 from typing import ClassVar
 
+from autoprec.core.findings import Diagnosis
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
-from autoprec.core.runs import Diagnosis
 from autoprec.diagnosis.beyond_precision import bad_data, in_fp32_too
-from autoprec.diagnosis.examination import Examination
 from autoprec.diagnosis.replay import replay
+from autoprec.diagnosis.step_diagnoser import StepDiagnoser
 from autoprec.training.saved_step import SavedStep
-from autoprec.trials.bench import Bench
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.model_file import ModelFileStep
+from autoprec.trials.step import ReplayableStep, StepKind
 from autoprec.trials.task import Task
-from autoprec.trials.trainee import Moment, Trainee
 from autoprec.workload.checkpoints import Checkpoint
 
 
-def examine(trainee: Trainee, moment: Moment, step: int | None) -> Diagnosis:
-    examination = Examination(trainee, trainee.precision.recipe, moment, step)
-    fp32 = replay(trainee, moment, None, scale=examination.lowest_scale)
+def diagnose_alone(step: ReplayableStep, update: int | None) -> Diagnosis:
+    diagnoser = StepDiagnoser(step, update)
+    fp32 = replay(step, None, scale=diagnoser.lowest_scale)
     if not fp32.clean:
-        return bad_data(moment, step) or in_fp32_too(fp32, moment, step)
-    return examination.of_non_finite(fp32) or Diagnosis()
+        return bad_data(step, update) or in_fp32_too(fp32, step, update)
+    return diagnoser.of_non_finite(fp32) or Diagnosis()
 
 
 class Replayed(Record):
@@ -36,17 +37,18 @@ class ReplaySaved(Task[Replayed]):
     answer_type: ClassVar = Replayed
     path: str
 
-    def execute(self, bench: Bench) -> Replayed:
+    def execute(self, context: WorkerContext) -> Replayed:
         saved = SavedStep.load(Path(self.path))
-        with bench.numerics(saved.recipe):
-            trainee = bench.trainee(saved.recipe, bench.method.seed)
-            Checkpoint(Path(self.path), saved.weights).load_weights(trainee.model)
-            example = next(bench.job.data.training(bench.method.seed)).content
-            moment = Moment(saved.batch_like(example), None, saved.random_state, training=True)
+        with context.numerics(saved.recipe):
+            built = context.build(saved.recipe, context.method.seed)
+            Checkpoint(Path(self.path), saved.weights).load_weights(built.precision.model)
+            example = next(context.workload.data.training(context.method.seed)).content
+            batch = saved.batch_like(example)
+            step = ModelFileStep(built, StepKind.TRAINING, batch, None, saved.random_state)
             return Replayed(
                 recipe=saved.recipe,
                 step=saved.step,
-                loss=replay(trainee, moment, saved.recipe).loss,
-                fp32_loss=replay(trainee, moment, None).loss,
-                diagnosis=examine(trainee, moment, saved.step),
+                loss=replay(step, saved.recipe).loss,
+                fp32_loss=replay(step, None).loss,
+                diagnosis=diagnose_alone(step, saved.step),
             )

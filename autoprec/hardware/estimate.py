@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from autoprec.core.census import Census, Kernel
+from autoprec.core.op_counts import Kernel, OpCounts
 from autoprec.core.records import Record
 from autoprec.hardware.catalogue import Gpu
 
@@ -47,23 +47,23 @@ class Estimate(Record):
     """0 if not even one sample fits."""
 
 
-def estimate(census: Census, gpu: Gpu) -> Estimate:
-    costs = [_device_time(kernel, gpu) for kernel in census.kernels]
-    seconds = _step_seconds(census.kernels, [time for time, _ in costs])
+def estimate(counts: OpCounts, gpu: Gpu) -> Estimate:
+    costs = [_device_time(kernel, gpu) for kernel in counts.kernels]
+    seconds = _step_seconds(counts.kernels, [time for time, _ in costs])
     spent: dict[Bound, float] = {"launch": 0.0, "compute": 0.0, "memory": 0.0}
     for time, bound in costs:
         spent[bound] += time
     busy = sum(spent.values())
     spent["launch"] += seconds - busy
     # When the host is the slower of the two, faster kernels would change nothing.
-    starved = sum(map(_host_time, census.kernels)) >= busy
+    starved = sum(map(_host_time, counts.kernels)) >= busy
     room = (gpu.memory_gib * 2**30 * _USABLE_MEMORY - _CONTEXT_BYTES) / _ALLOCATOR_SLACK
     return Estimate(
         step_ms=seconds * 1e3,
         bound="launch" if starved else max(spent, key=spent.__getitem__),
-        memory_bytes=census.peak_bytes,
-        fits=census.peak_bytes <= room,
-        largest_batch=_largest_batch(census, room),
+        memory_bytes=counts.peak_bytes,
+        fits=counts.peak_bytes <= room,
+        largest_batch=_largest_batch(counts, room),
     )
 
 
@@ -108,8 +108,8 @@ def _step_seconds(kernels: tuple[Kernel, ...], device_times: list[float]) -> flo
     return device
 
 
-def _largest_batch(census: Census, room: float) -> int:
-    if any(size.fixed > room for size in census.live_bytes):
+def _largest_batch(counts: OpCounts, room: float) -> int:
+    if any(size.fixed > room for size in counts.live_bytes):
         return 0
-    growth = [(room - size.fixed) / size.batched for size in census.live_bytes if size.batched]
-    return math.floor(census.batch_size * min(growth, default=1))
+    growth = [(room - size.fixed) / size.batched for size in counts.live_bytes if size.batched]
+    return math.floor(counts.batch_size * min(growth, default=1))

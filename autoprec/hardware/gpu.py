@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from autoprec.core.devices import Hardware
+from autoprec.core.formats import BF16, FP16
 from autoprec.core.modes import Mode
 from autoprec.hardware import nvml, support
 from autoprec.hardware.catalogue import label_for
 
-_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # AMD's architectures with matrix units (CDNA, and RDNA from the third generation), and with TF32.
 _AMD_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 _AMD_TF32 = ("gfx94", "gfx95")
@@ -107,9 +107,9 @@ def _confirmed(promised: Hardware, advice: str) -> Hardware:
             precisions=dict.fromkeys(Mode, "unavailable"), warnings=(problem, *promised.warnings)
         )
     precisions, notes = dict(promised.precisions), list(promised.notes)
-    for half, dtype in _HALVES.items():
-        if error := _failure(device, dtype):
-            precisions.update({mode: "unavailable" for mode in Mode if mode.half == half})
+    for half in (FP16, BF16):
+        if error := _failure(device, getattr(torch, half.dtype)):
+            precisions.update({mode: "unavailable" for mode in Mode if mode.compute is half})
             notes.append(f"A matrix product in {half} failed here: {error}")
     return promised.replace(precisions=precisions, notes=tuple(notes))
 

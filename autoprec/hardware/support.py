@@ -3,6 +3,7 @@
 import re
 
 from autoprec.core.devices import Support
+from autoprec.core.formats import BF16, FP16, FP32, TF32, Format
 from autoprec.core.modes import Mode
 
 Capability = tuple[int, int]
@@ -13,13 +14,8 @@ _SMALL_TURING = re.compile(r"\b(GTX ?16\d\d|MX ?[45]50|T(400|500|550|600|1000|12
 
 def by_mode(*, fp16: Support, bf16: Support, tf32: Support = "unavailable") -> dict[Mode, Support]:
     """Every mode's support, from that of the three formats. fp32 is the yardstick."""
-    formats: dict[str, Support] = {
-        "fp32": "unaccelerated",
-        "tf32": tf32,
-        "fp16": fp16,
-        "bf16": bf16,
-    }
-    return {mode: formats[mode.half or mode.value] for mode in Mode}
+    formats: dict[Format, Support] = {FP32: "unaccelerated", TF32: tf32, FP16: fp16, BF16: bf16}
+    return {mode: formats[mode.compute] for mode in Mode}
 
 
 def faster_if(has_units: bool) -> Support:

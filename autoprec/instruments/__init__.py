@@ -1,1 +1,1 @@
-"""Observers of a training step: value ranges, the op tracer and the op census."""
+"""Observers of a training step: value ranges, the op tracer and the op counts."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoprec.core.census import Kernel, Size
+from autoprec.core.op_counts import Kernel, Size
 from autoprec.instruments.flops import Product, product_of
 from autoprec.instruments.live_memory import Block, LiveMemory
 from autoprec.instruments.ops import computes_values, op_name

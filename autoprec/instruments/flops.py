@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from autoprec.core.census import Arithmetic
+from autoprec.core.op_counts import Arithmetic
 
 Family = Literal["matmul", "convolution", "attention", "rnn"]
 Shape = Sequence[int]

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from autoprec.core.census import Size
+from autoprec.core.op_counts import Size
 
 
 @dataclass(eq=False)

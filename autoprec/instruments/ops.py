@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoprec.workload.containers import leaves
+
 # Sums of products: where half precision overflows, with either sign.
 PRODUCTS = frozenset(
     {"mm", "addmm", "bmm", "addbmm", "mv", "addmv", "dot", "convolution", "_convolution"}
@@ -35,12 +37,8 @@ def computes_values(op: Any) -> bool:
 
 def tensors_of(values: Any) -> Iterator[Tensor]:
     """The dense, non-empty tensors among an op's arguments or results."""
-    if isinstance(values, Tensor):
-        if values.layout == torch.strided and not values.is_nested and values.numel():
-            yield values
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from tensors_of(value)
+    tensors = (leaf for leaf in leaves(values) if isinstance(leaf, Tensor))
+    return (t for t in tensors if t.layout == torch.strided and not t.is_nested and t.numel())
 
 
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoprec.core.formats import FP16, Format
 from autoprec.instruments.observer import Observer
 from autoprec.instruments.ops import FILLS, PRODUCTS, extremes, read_all, tensors_of
 
@@ -23,10 +24,11 @@ def peak_of(op: str, low: float, high: float) -> float:
 
 
 class RangeWatcher(Observer):
-    """Records the extremes of every fp16 result. Nothing is read back until `peaks`."""
+    """Records the extremes of every result in one format. Nothing is read back until `peaks`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, watched: Format = FP16) -> None:
         super().__init__(model)
+        self._dtype = getattr(torch, watched.dtype)
         self._places: list[tuple[str | None, str]] = []
         self.unread: list[Tensor] = []
         self.depths: dict[str | None, float] = {}
@@ -36,7 +38,7 @@ class RangeWatcher(Observer):
         result = run()
         # Further results are an op's workspace and statistics.
         tensor = next(tensors_of(result), None) if name else None
-        if name and tensor is not None and tensor.dtype == torch.float16:
+        if name and tensor is not None and tensor.dtype == self._dtype:
             self._places.append((self.modules.current, name))
             self.unread += extremes(tensor)
         return result

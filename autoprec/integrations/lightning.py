@@ -32,7 +32,7 @@ class RecipePrecision(plugins.Precision):
     def __init__(self, recipe: RecipeLike, *, guard: bool | Guard = False) -> None:
         self.recipe = as_recipe(recipe)
         mode = self.recipe.precision
-        bits = {"fp16": "16", "bf16": "bf16", None: "32"}[mode.half]
+        bits = {"float16": "16", "bfloat16": "bf16", "float32": "32"}[mode.compute.dtype]
         self.precision = cast(Any, f"{bits}-{'mixed' if mode.autocasts else 'true'}")
         self._guard = guard
         self._layout: Layout | None = None

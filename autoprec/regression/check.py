@@ -13,11 +13,11 @@ from autoprec.core.findings import Finding
 from autoprec.core.options import Method, Options
 from autoprec.core.progress import Progress
 from autoprec.core.results import BaselineCheck, Check
-from autoprec.diagnosis.assessor import evidence_of, figures_of
+from autoprec.evaluation.tester import evidence_of, figures_of
+from autoprec.execution.executor import Executor, Source, open_executor
+from autoprec.execution.pool import probe_machine
 from autoprec.regression.gates import Gates, Observed
 from autoprec.regression.observe import observe
-from autoprec.trials.lab import Lab, Source, open_lab
-from autoprec.trials.pool import probe_machine
 from autoprec.workload.definition import Workload
 
 
@@ -48,13 +48,15 @@ def check_baseline(
         precision=baseline.recipe.precision,
         hardware=baseline.hardware.name,
     )
-    now, out_of_time, lab = Observed(), False, None
+    now, out_of_time, executor = Observed(), False, None
     try:
         options, emulated = _where_to_run(baseline, options)
-        with open_lab(source, options, emulated, progress) as lab:
-            if lab.hardware.precisions[baseline.recipe.precision] == "unavailable":
-                raise _CannotRun(f"the {lab.hardware.name} cannot run {baseline.recipe.precision}")
-            observe(lab, baseline, now)
+        with open_executor(source, options, emulated, progress) as executor:
+            if executor.hardware.precisions[baseline.recipe.precision] == "unavailable":
+                raise _CannotRun(
+                    f"the {executor.hardware.name} cannot run {baseline.recipe.precision}"
+                )
+            observe(executor, baseline, now)
     except _CannotRun as reason:
         now.obstacle = str(reason)
     except OutOfTime:
@@ -65,11 +67,13 @@ def check_baseline(
         checks = [_strictly(check) for check in checks]
     status = _status(checks, undecided=out_of_time or not now.complete)
     result = result.replace(status=status, checks=tuple(checks), findings=_findings(now))
-    if lab:
-        notes = _notes(baseline, lab)
-        result = result.replace(numerics=lab.numerics, training_steps=lab.passes, notes=notes)
+    if executor:
+        notes = _notes(baseline, executor)
+        result = result.replace(
+            numerics=executor.numerics, training_steps=executor.passes, notes=notes
+        )
         if update and status == "passed":
-            _update(path, baseline, lab, now)
+            _update(path, baseline, executor, now)
             result = result.replace(updated=True)
     if status == "failed":
         still_passes = _status(
@@ -120,23 +124,25 @@ def _findings(now: Observed) -> tuple[Finding, ...]:
     return (*(now.paired.findings if now.paired else ()), *found)
 
 
-def _notes(baseline: Baseline, lab: Lab) -> tuple[str, ...]:
-    saved, now = baseline.versions.by_name(), lab.profile.versions.by_name()
+def _notes(baseline: Baseline, executor: Executor) -> tuple[str, ...]:
+    saved, now = baseline.versions.by_name(), executor.profile.versions.by_name()
     notes = [
         f"{name} changed from {saved.get(name) or 'none'} to {now.get(name) or 'none'}."
         for name in saved | now
         if saved.get(name) != now.get(name)
     ]
-    if lab.emulated and baseline.numerics == "native":
+    if executor.emulated and baseline.numerics == "native":
         notes.append(f"No {baseline.hardware.name} is in use here, so its arithmetic was emulated.")
-    elif lab.hardware.name != baseline.hardware.name:
-        notes.append(f"Saved on the {baseline.hardware.name}; checked on the {lab.hardware.name}.")
-    return (*notes, *(() if lab.emulated else lab.hardware.warnings))
+    elif executor.hardware.name != baseline.hardware.name:
+        notes.append(
+            f"Saved on the {baseline.hardware.name}; checked on the {executor.hardware.name}."
+        )
+    return (*notes, *(() if executor.emulated else executor.hardware.warnings))
 
 
-def _update(path: Path, baseline: Baseline, lab: Lab, now: Observed) -> None:
+def _update(path: Path, baseline: Baseline, executor: Executor, now: Observed) -> None:
     """Re-record the evidence, but only from the kind of run that it came from."""
-    comparable = now.same_hardware or (lab.emulated and baseline.numerics == "emulated")
+    comparable = now.same_hardware or (executor.emulated and baseline.numerics == "emulated")
     if not (comparable and now.paired and now.soak and now.performance):
         raise AutoprecError(
             f"{shown(path)} still passes, but its evidence is from the {baseline.hardware.name}; "
@@ -159,7 +165,7 @@ def _update(path: Path, baseline: Baseline, lab: Lab, now: Observed) -> None:
         evidence=evidence,
         candidates=rows,
         summary=summary,
-        versions=lab.profile.versions,
+        versions=executor.profile.versions,
     )
     save_baseline(updated, path)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from autoprec.core.baseline import FILE_NAME, baseline_path, load_baseline
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
-from autoprec.core.suite import REPORTS, BrokenJob, Job, is_suite, load_suite
+from autoprec.core.suite import REPORTS, BrokenJob, SuiteJob, is_suite, load_suite
 from autoprec.hardware.catalogue import find_gpu
 
 
@@ -31,12 +31,12 @@ def _expand(path: Path) -> Iterator[Path | BrokenJob]:
         yield baseline
     for job in jobs or ():
         try:
-            yield from _baselines_of(job) if isinstance(job, Job) else [job]
+            yield from _baselines_of(job) if isinstance(job, SuiteJob) else [job]
         except AutoprecError as error:
             yield BrokenJob(job.name, str(error))
 
 
-def _baselines_of(job: Job) -> list[Path]:
+def _baselines_of(job: SuiteJob) -> list[Path]:
     if job.options.out:
         paths = [Path(job.options.out, FILE_NAME)]
     elif job.options.target:

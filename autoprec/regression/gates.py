@@ -7,15 +7,17 @@ from typing import Any
 
 from autoprec.core.baseline import Baseline
 from autoprec.core.errors import suggestion
+from autoprec.core.findings import Fault
+from autoprec.core.knobs import Problem
 from autoprec.core.learning import diverged
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Measure
 from autoprec.core.modes import Mode
 from autoprec.core.results import Check, Performance
-from autoprec.core.runs import Fault, Run
+from autoprec.core.runs import Run
 from autoprec.core.verdict import Verdict
 from autoprec.core.wording import percent
-from autoprec.diagnosis.assessor import Assessment
+from autoprec.evaluation.tester import RecipeResult
 from autoprec.regression.fp32_drift import Drift, Fp32Drift
 
 _FAULTS_OF = {"headroom": ("headroom", "growth"), "loss-scale": ("collapse",)}
@@ -33,7 +35,7 @@ class Observed:
     references: list[Run] = field(default_factory=list)
     """fp32 on the saved seed, and on more if that was worse than the saved evidence."""
     fp32_failure: Run | None = None
-    paired: Assessment | None = None
+    paired: RecipeResult | None = None
     soak: Run | None = None
     reduced_share: float | None = None
     performance: Performance | None = None
@@ -83,7 +85,7 @@ class Gates:
             yield self._gap()
             if saved.metric is not None or any(run.metric is not None for run in self._now.runs):
                 yield self._metric()
-        if mode.half == "fp16":
+        if mode.compute.needs_scaling:
             yield self._headroom()
         if self._recipe.loss_scale:
             yield self._loss_scale()
@@ -100,7 +102,7 @@ class Gates:
             yield self._drift("fp32-metric", saved.fp32_metric, fp32.metric)
         if saved.performance.speed_source == "estimated":
             yield self._step_time()
-        if mode is not Mode.FP32:
+        if not self._recipe.is_baseline:
             yield self._speedup()
 
     def _finite(self) -> Check:
@@ -191,7 +193,7 @@ class Gates:
             limit = max(limit, LIMITS.scale_kept * saved)
         row = self._row("loss-scale", saved=saved, now=lowest, limit=limit, bound="at least")
         paired = self._now.paired
-        if paired and paired.failed and paired.diagnosis.knobs == ("loss_scale",):
+        if paired and paired.failed and paired.diagnosis.problems == (Problem.GRADIENT_RANGE,):
             return _failed(row, "gradients are flushed to zero at this scale")
         if lowest is not None and lowest < limit:
             return _failed(row, "gradients overflow until the scale is this low")

@@ -1,29 +1,41 @@
 """The cells of the tables, as text, for every format that shows them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from autoprec.core.results import Candidate, Check, Performance
+from autoprec.core.results import CandidateRow, Check, Performance
 from autoprec.core.wording import percent, size, times
 
-Table = tuple[list[str], list[list[str]]]
 CHECK_HEADERS = ["check", "saved", "now", "limit", "result"]
 
 
-def candidate_table(candidates: Sequence[Candidate]) -> Table:
-    """Headers and rows. A cell may hold line breaks; a column with nothing in it is left out."""
+class Column(NamedTuple):
+    name: str
+    """It may hold a line break, for a terminal."""
+    source: str = ""
+    """How its figures were come by, such as `estimated`."""
+    from_trials: bool = False
+    """Its figures come from training, and so are emulated under a target."""
+
+    @property
+    def header(self) -> str:
+        return f"{self.name}\n{self.source}" if self.source else self.name
+
+
+def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], list[list[str]]]:
+    """Columns and rows. A cell may hold line breaks; a column with nothing in it is left out."""
     costs = [row.performance for row in candidates if row.performance]
-    estimated = any(cost.speed_source == "estimated" for cost in costs)
-    label = "\nestimated" if estimated else ""
-    headers = [
-        "recipe",
-        f"step ms{label}",
-        f"speed-up{label or chr(10) + '95% interval'}",
-        f"memory\n{costs[0].memory_source}" if costs else "memory",
-        "reduced\nmatmul",
-        "grad\nerror",
-        "gap to\nfp32",
-        "fp16\nheadroom",
-        "verdict",
+    estimated = "estimated" if any(cost.speed_source == "estimated" for cost in costs) else ""
+    columns = [
+        Column("recipe"),
+        Column("step ms", estimated),
+        Column("speed-up", estimated or "95% interval"),
+        Column("memory", costs[0].memory_source if costs else ""),
+        Column("reduced\nmatmul"),
+        Column("grad\nerror", from_trials=True),
+        Column("gap to\nfp32", from_trials=True),
+        Column("fp16\nheadroom", from_trials=True),
+        Column("verdict"),
     ]
     rows = [
         [
@@ -36,11 +48,11 @@ def candidate_table(candidates: Sequence[Candidate]) -> Table:
         ]
         for row in candidates
     ]
-    used = [index for index in range(len(headers)) if any(row[index] for row in rows)]
-    return [headers[index] for index in used], [[row[index] for index in used] for row in rows]
+    used = [index for index in range(len(columns)) if any(row[index] for row in rows)]
+    return [columns[index] for index in used], [[row[index] for index in used] for row in rows]
 
 
-def _gap(row: Candidate) -> str:
+def _gap(row: CandidateRow) -> str:
     if row.gap is None:
         return ""
     return percent(row.gap) + ("" if row.gap_scatter is None else f"\n+-{percent(row.gap_scatter)}")

@@ -1,5 +1,6 @@
 """Progress on stderr: a live bar on a terminal or in a notebook, plain lines in a log."""
 
+import logging
 import sys
 import time
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from autoprec.core.progress import Progress
-from autoprec.core.results import Candidate
+from autoprec.core.results import CandidateRow
 from autoprec.reporting.text import speeds_text
 
 _BAR = "{desc:<52.52} {percentage:3.0f}%|{bar:12}| {elapsed}{postfix}"
@@ -27,6 +28,8 @@ class ProgressDisplay(Progress):
         self._done = self._total = 0
         self._training_since: float | None = None
         self._bar: Any = None
+        # A bar and a log would write over each other.
+        live = live and not logging.getLogger("autoprec").isEnabledFor(logging.INFO)
         if live and (sys.stderr.isatty() or in_notebook()):
             self._bar = tqdm(total=1, bar_format=_BAR, leave=False, file=sys.stderr)
 
@@ -49,7 +52,7 @@ class ProgressDisplay(Progress):
             self._bar.set_postfix_str(self._time_left(), refresh=False)
             self._bar.update(passes)
 
-    def show_speeds(self, candidates: Sequence[Candidate]) -> None:
+    def show_speeds(self, candidates: Sequence[CandidateRow]) -> None:
         if table := speeds_text(candidates):
             self.tell(f"speeds, before any test of accuracy\n\n{table}\n")
 

@@ -9,10 +9,10 @@ from tabulate import tabulate
 from autoprec.core.baseline import Baseline
 from autoprec.core.devices import Hardware
 from autoprec.core.findings import Finding
-from autoprec.core.modes import FP16_MAX
+from autoprec.core.formats import FP16
 from autoprec.core.results import (
     BaselineCheck,
-    Candidate,
+    CandidateRow,
     CheckResult,
     DiagnoseResult,
     Numerics,
@@ -41,9 +41,9 @@ def tune_text(result: TuneResult) -> str:
     )
 
 
-def speeds_text(candidates: Sequence[Candidate]) -> str:
-    headers, rows = candidate_table([row for row in candidates if row.performance])
-    return _table(headers[:-1], [row[:-1] for row in rows])
+def speeds_text(candidates: Sequence[CandidateRow]) -> str:
+    columns, rows = candidate_table([row for row in candidates if row.performance])
+    return _table([column.header for column in columns[:-1]], [row[:-1] for row in rows])
 
 
 def suite_text(result: SuiteResult) -> str:
@@ -86,7 +86,7 @@ def diagnose_text(result: DiagnoseResult) -> str:
         [
             f"{batch.data} {batch.batch}",
             f"{batch.peak:,.0f}" if batch.peak else "",
-            times(FP16_MAX / batch.peak) if batch.peak and batch.finite else "not finite",
+            times(FP16.largest / batch.peak) if batch.peak and batch.finite else "not finite",
             batch.module or "",
         ]
         for batch in result.scanned
@@ -151,8 +151,9 @@ def _title(model: str, hardware: Hardware, numerics: Numerics, *, speeds: bool =
     )
 
 
-def _candidates(candidates: Sequence[Candidate]) -> str:
-    return _table(*candidate_table(candidates))
+def _candidates(candidates: Sequence[CandidateRow]) -> str:
+    columns, rows = candidate_table(candidates)
+    return _table([column.header for column in columns], rows)
 
 
 def _table(headers: list[str], rows: list[list[str]], *, figures: bool = True) -> str:

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, distributed
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.modes import FP16_MAX
 from autoprec.core.recipe import Recipe
 from autoprec.instruments.ranges import RangeWatcher
 from autoprec.training.buffers import BufferSnapshot
 from autoprec.training.layout import Layout
 from autoprec.training.saved_step import SavedStep
-from autoprec.training.scaler import Scaler
+from autoprec.training.scaler import Scaler, StepOutcome
 from autoprec.workload.randomness import RandomState
 
 _WARNING_HEADROOM = 8.0
@@ -58,11 +57,12 @@ class _Pass:
     loss: Tensor
 
 
-class Sentry:
+class StepGuard:
     """A guard at work on one model."""
 
     def __init__(self, guard: Guard, recipe: Recipe, layout: Layout, scaler: Scaler | None) -> None:
         self._guard, self._recipe, self._layout, self._scaler = guard, recipe, layout, scaler
+        self._format = recipe.precision.compute
         self._buffers = BufferSnapshot(layout.model)
         self._step = 1
         self._faults = 0
@@ -81,14 +81,14 @@ class Sentry:
             self._random_state = RandomState.capture(self._layout.device)
             if not self._passes:
                 self._buffers.take()
-        if self._recipe.precision.half != "fp16" or (self._step - 1) % self._guard.watch_every:
+        if not self._format.needs_scaling or (self._step - 1) % self._guard.watch_every:
             yield
             return
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*when there are global hooks")
-            watcher = stack.enter_context(RangeWatcher(self._layout.model))
+            watcher = stack.enter_context(RangeWatcher(self._layout.model, self._format))
             yield
         self._check_headroom(watcher.peaks())
 
@@ -107,28 +107,24 @@ class Sentry:
             return loss / distributed.get_world_size()
         return loss
 
-    def accepts(self, loss: float, gradient_norm: float) -> bool:
-        """Whether the step may reach the weights. If not, its traces are undone."""
-        overflowed = not math.isfinite(gradient_norm)
-        scale = self._scaler.scale if self._scaler else 1.0
-        # The scale is not to blame for a bad forward pass, so it must not pay for one.
-        if self._scaler and math.isfinite(loss):
-            self._scaler.record(overflowed=overflowed)
-        fault = self._fault(loss, overflowed)
-        if fault or overflowed:
+    def accepts(self, outcome: StepOutcome, loss: float, scale: float) -> bool:
+        """Whether the step, taken at this scale, may reach the weights. If not, it is undone."""
+        fault = self._fault(outcome, loss)
+        accepted = outcome is StepOutcome.UPDATE and not fault
+        if not accepted:
             self._buffers.restore()
         if fault:
             self._report(fault, scale)
         self._passes.clear()
         self._step += 1
-        return not (fault or overflowed)
+        return accepted
 
-    def _fault(self, loss: float, overflowed: bool) -> str | None:
-        if not math.isfinite(loss):
+    def _fault(self, outcome: StepOutcome, loss: float) -> str | None:
+        if outcome is StepOutcome.NON_FINITE_LOSS:
             return f"the loss is {loss}"
-        if overflowed and not (self._scaler and self._scaler.settings.dynamic):
+        if outcome is StepOutcome.NON_FINITE_GRADIENTS:
             return "the gradients are not finite"
-        if overflowed and self._scaler and self._scaler.collapsed:
+        if outcome is StepOutcome.SCALE_COLLAPSED and self._scaler:
             return f"the loss scale has collapsed to {self._scaler.scale:g}"
         history = list(self._recent_losses)
         self._recent_losses.append(loss)  # spikes too, so that a lasting change is accepted
@@ -140,11 +136,11 @@ class Sentry:
 
     def _check_headroom(self, peaks: dict[str | None, float]) -> None:
         module, peak = max(peaks.items(), key=lambda item: item[1], default=(None, 0.0))
-        if peak and (headroom := FP16_MAX / peak) < self._warn_below:
+        if peak and (headroom := self._format.largest / peak) < self._warn_below:
             self._warn_below = headroom / 2
             self._warn(
-                f"fp16 values in {module or 'the model'} have reached {peak:,.0f}, "
-                f"leaving {headroom:.1f}x of headroom to the limit of {FP16_MAX:,.0f}"
+                f"{self._format} values in {module or 'the model'} have reached {peak:,.0f}, "
+                f"leaving {headroom:.1f}x of headroom to the limit of {self._format.largest:,.0f}"
             )
 
     def _report(self, fault: str, scale: float) -> None:

@@ -13,8 +13,8 @@ from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.instruments.compiler import backward_without_autocast
 from autoprec.workload.batches import TRAINING_FLOATS, cast_floats
+from autoprec.workload.containers import map_leaves
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: torch.float32}
 # These take half inputs with fp32 weights by themselves, so they need no casts around them.
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -25,8 +25,8 @@ class Layout:
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self.mode = recipe.precision
         self.model = model
-        self.compute_dtype = _DTYPES[self.mode.half]
-        self.storage_dtype = self.compute_dtype if self.mode.half_weights else torch.float32
+        self.compute_dtype: torch.dtype = getattr(torch, self.mode.compute.dtype)
+        self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)
         self.device = next(model.parameters(), torch.empty(0)).device
         self._kept = self._modules_in_fp32(recipe.keep_fp32)
         self.originals: dict[Tensor, Tensor] = {}
@@ -39,7 +39,7 @@ class Layout:
         for module in _wrapped_modules(self.model):
             module.forward = module.forward.args[0]  # type: ignore[attr-defined]
         for tensor, dtype in self._casts():
-            if self.mode is Mode.FP16_MASTER and tensor.requires_grad:
+            if self.mode.master_weights and tensor.requires_grad:
                 self.originals[tensor] = tensor.data
             tensor.grad = None
             tensor.data = tensor.data.to(dtype)
@@ -99,7 +99,7 @@ class Layout:
                     + suggestion(name, modules)
                 )
             kept.update(modules[name].modules())
-        if self.mode is Mode.FP16_MASTER:
+        if self.mode.master_weights:
             kept.update(filter(_is_norm_layer, modules.values()))
         # A tied weight has one dtype, so all its owners must compute in it.
         while self.mode.half_weights and (owners := _other_owners(kept, modules.values())):
@@ -166,13 +166,10 @@ def _forward_in_fp32(
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     """`cast_floats`, with the usual cases in a form that torch.compile traces without a break."""
-    if type(value) in (tuple, list):
-        return type(value)([_cast(item, dtype) for item in value])
-    if type(value) is dict:
-        return {key: _cast(item, dtype) for key, item in value.items()}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    return cast_floats(value, dtype)
+    scalars = (type(None), bool, int, float, str)
+    return map_leaves(
+        lambda leaf: leaf if type(leaf) in scalars else cast_floats(leaf, dtype), value
+    )
 
 
 def _wrapped_modules(model: nn.Module) -> list[nn.Module]:

@@ -1,6 +1,5 @@
 """`autoprec.apply`: the one training step, shared by trials, checks and the user's own loop."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,9 +15,9 @@ from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe, RecipeLike, as_recipe
 from autoprec.instruments import bulk
 from autoprec.instruments.ops import read_all
-from autoprec.training.guard import Guard, Sentry
+from autoprec.training.guard import Guard, StepGuard
 from autoprec.training.layout import Layout
-from autoprec.training.scaler import Scaler
+from autoprec.training.scaler import Scaler, StepOutcome, decide_step
 from autoprec.training.updater import Updater
 from autoprec.workload.models import unwrap
 
@@ -38,10 +37,6 @@ class Reading(NamedTuple):
     gradient_norm: float
     extras: tuple[float, ...]
 
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
-
 
 def apply(
     recipe: RecipeLike,
@@ -56,6 +51,26 @@ def apply(
 
     Call it after moving the model to its device and building the optimizer and scheduler, and
     before DistributedDataParallel, `torch.compile` and `load_state_dict`.
+
+    Args:
+        recipe: A `Recipe`, its keys as a mapping, or just a mode's name.
+        model: Its weights are cast and its fp32 modules wrapped. `state_dict` keys stay the same.
+        optimizer: The one optimizer that trains it.
+        scheduler: Stepped after each update, and not after a skipped one.
+        accumulate: Batches per update.
+        guard: Watch the run, and keep faulty steps from the weights. A `Guard` has its settings.
+
+    Returns:
+        The object that takes each training step.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> precision = autoprec.apply("bf16-mixed", model, torch.optim.AdamW(model.parameters()))
+        >>> with precision.autocast():
+        ...     loss = model(precision.cast(torch.randn(8, 4))).square().mean()
+        >>> precision.backward(loss)
+        >>> precision.step()
+        True
     """
     recipe = as_recipe(recipe)
     if not isinstance(accumulate, int) or accumulate < 1:
@@ -93,14 +108,19 @@ class Precision:
         self.updater = Updater(recipe, layout, optimizer)
         self.scaler = Scaler(recipe.loss_scale) if recipe.loss_scale else None
         settings = Guard() if guard is True else guard
-        self.sentry = Sentry(settings, recipe, layout, self.scaler) if settings else None
+        self.guard = StepGuard(settings, recipe, layout, self.scaler) if settings else None
         # A plateau scheduler needs a validation result, so stepping it stays with the caller.
         self._scheduler = None if isinstance(scheduler, ReduceLROnPlateau) else scheduler
-        self._accumulate = accumulate
+        self.accumulate = accumulate
         self._losses: list[Tensor] = []
         self._unscaled = False
         self._norm: Tensor | None = None
         self._reading: Reading | None = None
+        self._outcome: StepOutcome | None = None
+
+    @property
+    def model(self) -> nn.Module:
+        return self.layout.model
 
     @property
     def loss_scale(self) -> float:
@@ -109,13 +129,13 @@ class Precision:
     @contextmanager
     def autocast(self) -> Iterator[None]:
         """The context for the forward pass and the loss."""
-        with self.sentry.forward() if self.sentry else nullcontext(), self.layout.autocast():
+        with self.guard.forward() if self.guard else nullcontext(), self.layout.autocast():
             yield
 
     def cast(self, batch: Any) -> Any:
         """The batch with its floating-point tensors in the dtype of the weights."""
-        if self.sentry:
-            self.sentry.remember_batch(batch)
+        if self.guard:
+            self.guard.remember_batch(batch)
         return self.layout.cast(batch)
 
     def backward(self, loss: Tensor) -> None:
@@ -129,7 +149,7 @@ class Precision:
         """
         if not self._losses:
             raise AutoprecError("step() needs a backward() through the same object first")
-        if len(self._losses) < self._accumulate:
+        if len(self._losses) < self.accumulate:
             return False
         accepted = self._accepts()
         if accepted:
@@ -157,9 +177,9 @@ class Precision:
     def scale(self, loss: Tensor) -> Tensor:
         """Count the loss toward this step, and return what to backpropagate."""
         self._losses.append(loss.detach())
-        if self.sentry:
-            self.sentry.remember_loss(loss)
-        factor = self.loss_scale / self._accumulate
+        if self.guard:
+            self.guard.remember_loss(loss)
+        factor = self.loss_scale / self.accumulate
         return loss if factor == 1 else loss.float() * factor
 
     def unscale(self) -> None:
@@ -175,8 +195,8 @@ class Precision:
         if self._reading is None:
             norm = self.gradient_norm()
             loss = torch.stack([loss.float().reshape(()) for loss in self._losses]).mean()
-            if self.sentry:
-                loss = self.sentry.loss_of_all_ranks(loss)
+            if self.guard:
+                loss = self.guard.loss_of_all_ranks(loss)
             values = read_all([loss, norm, *extras])
             self._reading = Reading(values[0], values[1], tuple(values[2:]))
         return self._reading
@@ -195,7 +215,7 @@ class Precision:
         """Forget the step in progress."""
         self.updater.zero_grad()
         self._losses.clear()
-        self._unscaled, self._norm, self._reading = False, None, None
+        self._unscaled, self._norm, self._reading, self._outcome = False, None, None, None
 
     def gradient_norm(self) -> Tensor:
         """The norm of the unscaled gradients before clipping, still on the device."""
@@ -204,15 +224,20 @@ class Precision:
             self._norm = bulk.total_norm(self.updater.gradients())
         return self._norm
 
-    def _accepts(self) -> bool:
-        if self.sentry:
+    def outcome(self, *, heed_loss: bool) -> StepOutcome:
+        """What is to become of this step. It is decided once, since deciding moves the scale."""
+        if self._outcome is None:
             reading = self.read()
-            return self.sentry.accepts(reading.loss, reading.gradient_norm)
-        if self.scaler is None:
-            return True
-        finite = math.isfinite(self.read().gradient_norm)
-        self.scaler.record(overflowed=not finite)
-        return finite
+            loss = reading.loss if heed_loss else None
+            self._outcome = decide_step(self.scaler, reading.gradient_norm, loss)
+        return self._outcome
+
+    def _accepts(self) -> bool:
+        if self.guard:
+            scale = self.loss_scale
+            return self.guard.accepts(self.outcome(heed_loss=True), self.read().loss, scale)
+        # With nothing to decide, there is no need to wait for the device.
+        return self.scaler is None or self.outcome(heed_loss=False) is StepOutcome.UPDATE
 
 
 def _has_tf32(device: torch.device) -> bool:

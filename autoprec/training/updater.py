@@ -11,8 +11,7 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Knob, Recipe
+from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.instruments import bulk
 from autoprec.training.layout import Layout
 
@@ -22,19 +21,14 @@ Group = dict[str, Any]
 _WEIGHTS_OF_MASTERS = weakref.WeakKeyDictionary[Optimizer, dict[Tensor, Tensor]]()
 
 
-def missing_knobs(optimizer: Optimizer) -> list[Knob]:
+def missing_knobs(optimizer: Optimizer) -> list[str]:
     """The knobs that this optimizer does not have."""
     groups = optimizer.param_groups
-    keys: dict[Knob, str] = {
-        "eps": "eps",
-        "amsgrad": "amsgrad",
-        "lr_scale": "lr",
-        "warmup_steps": "lr",
-    }
     return [
-        knob
-        for knob, key in keys.items()
-        if not any(isinstance(group.get(key), int | float | Tensor) for group in groups)
+        name
+        for name, knob in KNOBS.items()
+        if knob.group_key
+        and not any(isinstance(group.get(knob.group_key), int | float | Tensor) for group in groups)
     ]
 
 
@@ -49,12 +43,13 @@ class Updater:
         self.recipe = recipe
         self.optimizer = optimizer
         self.updates = 0
+        self._storage_dtype = layout.storage_dtype
         self._weights_of_masters: dict[Tensor, Tensor] = {}
         self._masters_of_weights: dict[Tensor, Tensor] = {}
         self._masters_settled = False
         earlier = _WEIGHTS_OF_MASTERS.pop(optimizer, {})
         self._replace_parameters(earlier)
-        if recipe.precision is Mode.FP16_MASTER:
+        if recipe.precision.master_weights:
             layout.originals.update({weight: master.data for master, weight in earlier.items()})
             self._switch_to_master_weights(layout)
         for parameter in self.parameters:
@@ -97,7 +92,7 @@ class Updater:
         return gradients
 
     def step(self) -> None:
-        if self.recipe.precision is Mode.FP16_MASTER:
+        if self.recipe.precision.master_weights:
             self._check_masters()
         with self._recipe_settings():
             self.optimizer.step()
@@ -118,7 +113,7 @@ class Updater:
 
     def _switch_to_master_weights(self, layout: Layout) -> None:
         for weight in dict.fromkeys(self.parameters):
-            if weight.dtype == torch.float16 and weight.requires_grad:
+            if weight.dtype == self._storage_dtype and weight.requires_grad:
                 exact = layout.originals.get(weight, weight.data)
                 master = nn.Parameter(exact.to(weight.device, torch.float32))
                 self._weights_of_masters[master] = weight
@@ -137,7 +132,7 @@ class Updater:
                 self.optimizer.state[new] = self.optimizer.state.pop(old)
 
     def _check_masters(self) -> None:
-        if any(p.grad is not None and p.dtype == torch.float16 for p in self.parameters):
+        if any(p.grad is not None and p.dtype == self._storage_dtype for p in self.parameters):
             raise AutoprecError(
                 "a weight was unfrozen or added after the fp16-master recipe was applied, so it "
                 "has no fp32 copy; apply the recipe again after unfreezing"
@@ -155,7 +150,7 @@ class Updater:
     def _follow_loaded_weights(self) -> None:
         """A master that no longer rounds to its weight is stale."""
         for master, weight in self._weights_of_masters.items():
-            master.copy_(torch.where(master.half() == weight, master, weight))
+            master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
 
     @contextmanager
     def _recipe_settings(self) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""Short training runs, their timing, and the processes that carry them out."""
+"""One training run inside a worker: its loop, its record, and its cost."""

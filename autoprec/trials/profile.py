@@ -12,15 +12,15 @@ import torch
 from autoprec.core.baseline import Versions
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
-from autoprec.core.recipe import Knob
 from autoprec.core.records import Record
 from autoprec.core.version import __version__
 from autoprec.emulation.limits import approximations
 from autoprec.hardware.probe import gpu_count, probe_device
 from autoprec.training.updater import missing_knobs
-from autoprec.trials.bench import Bench
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.model_file import BuiltModel
+from autoprec.trials.step import losses_of, strict_fp32
 from autoprec.trials.task import Task
-from autoprec.trials.trainee import Trainee
 from autoprec.workload.batches import batch_size, can_split
 from autoprec.workload.user_code import UserCodeError, is_out_of_memory, is_user_file
 
@@ -32,8 +32,8 @@ class Probe(Task[Hardware]):
 
     answer_type: ClassVar = Hardware
 
-    def execute(self, bench: Bench) -> Hardware:
-        return bench.hardware
+    def execute(self, context: WorkerContext) -> Hardware:
+        return context.hardware
 
 
 class Twins(Record):
@@ -45,10 +45,10 @@ class FindTwins(Task[Twins]):
 
     answer_type: ClassVar = Twins
 
-    def execute(self, bench: Bench) -> Twins:
+    def execute(self, context: WorkerContext) -> Twins:
         gpus = (probe_device(f"cuda:{index}") for index in range(gpu_count()))
-        twins = [gpu.device for gpu in gpus if gpu.name == bench.hardware.name]
-        return Twins(devices=tuple(filter(None, dict.fromkeys([bench.hardware.device, *twins]))))
+        twins = [gpu.device for gpu in gpus if gpu.name == context.hardware.name]
+        return Twins(devices=tuple(filter(None, dict.fromkeys([context.hardware.device, *twins]))))
 
 
 class Profile(Record):
@@ -59,7 +59,7 @@ class Profile(Record):
     """Of the user's code, and of the weights and batches that it gives."""
     modules: dict[str, int]
     """Each module's name, and how many parameters it holds, with its children's."""
-    missing_knobs: tuple[Knob, ...]
+    missing_knobs: tuple[str, ...]
     batch_size: int
     splittable: bool
     loading_ms: float
@@ -70,21 +70,21 @@ class Profile(Record):
 class Inspect(Task[Profile]):
     answer_type: ClassVar = Profile
 
-    def execute(self, bench: Bench) -> Profile:
-        if all(support == "unavailable" for support in bench.hardware.precisions.values()):
-            raise AutoprecError(" ".join(bench.hardware.warnings))
-        method, job = bench.method, bench.job
-        bench.load_batches(method.seed)
-        first = next(job.data.training(method.seed)).content
-        with bench.numerics(method.own_settings):
+    def execute(self, context: WorkerContext) -> Profile:
+        if all(support == "unavailable" for support in context.hardware.precisions.values()):
+            raise AutoprecError(" ".join(context.hardware.warnings))
+        method, workload = context.method, context.workload
+        context.load_batches(method.seed)
+        first = next(workload.data.training(method.seed)).content
+        with context.numerics(method.own_settings):
             gc.collect()  # the model that was built to choose the thread count
-            trainee = bench.trainee(method.own_settings, method.seed)
-            _try_validation(trainee)
-        model, optimizer = trainee.model, trainee.precision.updater.optimizer
+            built = context.build(method.own_settings, method.seed)
+            _try_validation(built)
+        model, optimizer = built.precision.model, built.precision.updater.optimizer
         return Profile(
-            hardware=bench.hardware,
+            hardware=context.hardware,
             versions=_versions(),
-            fingerprint=_fingerprint_of_code(bench, optimizer) + trainee.fingerprint,
+            fingerprint=_fingerprint_of_code(context, optimizer) + built.fingerprint,
             modules={
                 name: sum(p.numel() for p in module.parameters())
                 for name, module in model.named_modules(remove_duplicate=False)
@@ -92,17 +92,20 @@ class Inspect(Task[Profile]):
             missing_knobs=tuple(missing_knobs(optimizer)),
             batch_size=batch_size(first),
             splittable=can_split(first, 2),
-            loading_ms=1000 * job.data.seconds_per_batch * method.accumulate,
-            notes=(*job.notes.values(), *(approximations(model) if bench.setup.emulated else ())),
+            loading_ms=1000 * workload.data.seconds_per_batch * method.accumulate,
+            notes=(
+                *workload.notes.values(),
+                *(approximations(model) if context.setup.emulated else ()),
+            ),
         )
 
 
-def _try_validation(trainee: Trainee) -> None:
+def _try_validation(built: BuiltModel) -> None:
     """One batch, so that the notes can say where the validation loss comes from."""
-    first = trainee.job.data.validation(trainee.seed)[:1]
+    first = built.workload.data.validation(built.seed)[:1]
     try:
-        with trainee.in_strict_fp32() as layout:
-            trainee.validation_losses(trainee.moments(first, None), layout)
+        with strict_fp32(built.precision.model) as layout:
+            losses_of(built.validation_steps(first), layout)
     except UserCodeError as error:
         if not is_out_of_memory(error.__cause__):  # trials can split the batch
             raise
@@ -119,17 +122,17 @@ def _versions() -> Versions:
     )
 
 
-def _fingerprint_of_code(bench: Bench, optimizer: torch.optim.Optimizer) -> str:
+def _fingerprint_of_code(context: WorkerContext, optimizer: torch.optim.Optimizer) -> str:
     names = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
     files = {Path(name) for name in names if isinstance(name, str) and is_user_file(name)}
-    digest = hashlib.sha256(bench.setup.pickled_workload or b"")
+    digest = hashlib.sha256(context.setup.pickled_workload or b"")
     for content in sorted(path.read_bytes() for path in files if path.is_file()):
         digest.update(content)
     for group in optimizer.param_groups:  # these often come from a configuration file
         digest.update(repr([item for item in group.items() if item[0] != "params"]).encode())
-    if bench.method.checkpoint:
-        status = Path(bench.method.checkpoint).stat()
+    if context.method.checkpoint:
+        status = Path(context.method.checkpoint).stat()
         digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
     return digest.hexdigest()[:16]

@@ -12,9 +12,10 @@ from autoprec.core.limits import LIMITS
 from autoprec.core.measures import gradients
 from autoprec.core.runs import Distance, SameStep
 from autoprec.training.layout import Layout
+from autoprec.training.precision import Precision
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
-from autoprec.trials.trainee import Moment, Trainee
-from autoprec.workload.user_code import UserCodeError, calling
+from autoprec.trials.step import ReplayableStep, backward, strict_fp32
+from autoprec.workload.user_code import UserCodeError
 
 Gradients = dict[str, Tensor]
 # By parameter name, with None for the whole gradient.
@@ -24,17 +25,17 @@ Distances = dict[str | None, Distance]
 _LOWER_SCALES = (1.0, 2.0**-2, 2.0**-6)
 
 
-def compare_same_step(trainee: Trainee, moments: Sequence[Moment], step: int) -> SameStep | None:
+def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep | None:
     """On the first of these passes, and after a miss on the others too. The model is left as is.
 
     None if there is nothing to compare: fp32 does not fit, raises, or has no gradient.
     """
-    state, batches, found = ModelState(trainee.model), [], None
+    state, batches, found = ModelState(steps[0].precision.model), [], None
     try:
-        for index, moment in enumerate(moments):
-            if distances := _distances(trainee, moment, state, seed=step + index):
+        for index, step in enumerate(steps):
+            if distances := _distances(step, state, seed=number + index):
                 batches.append(distances)
-                found = _summary(batches, step)
+                found = _summary(batches, number)
                 if len(batches) == 1 and not gradients(found).missed:
                     break
     except (UserCodeError, torch.OutOfMemoryError):
@@ -44,24 +45,24 @@ def compare_same_step(trainee: Trainee, moments: Sequence[Moment], step: int) ->
     return found
 
 
-def _distances(trainee: Trainee, moment: Moment, state: ModelState, seed: int) -> Distances | None:
-    with trainee.in_strict_fp32() as layout:
-        true = _gradients(trainee, moment, layout, 1.0)
+def _distances(step: ReplayableStep, state: ModelState, seed: int) -> Distances | None:
+    with strict_fp32(step.precision.model) as layout:
+        true = _gradients(step, layout, 1.0)
     state.restore()
     if not true or not any(gradient.any() for gradient in true.values()):
         return None
-    if (own := _errors(_own_gradients(trainee, moment, state), true)) is None:
+    if (own := _errors(_own_gradients(step, state), true)) is None:
         return None
     norms = {name: _norm(gradient) for name, gradient in true.items()}
-    sizes = _sizes(trainee, true, norms)
+    sizes = _sizes(step.precision, true, norms)
     judged = [None, *(name for name in true if norms[name])]
     distances = {name: Distance(own[name] / sizes[name]) for name in judged}
     if not gradients(_summary([distances], 0)).missed:
         return distances
 
-    with trainee.in_strict_fp32() as layout:
-        disturb(trainee.model.parameters(), trainee.precision.recipe.precision.rounding, seed)
-        control = _errors(_gradients(trainee, moment, layout, 1.0), true)
+    with strict_fp32(step.precision.model) as layout:
+        disturb(step.precision.model.parameters(), step.precision.recipe.precision.rounding, seed)
+        control = _errors(_gradients(step, layout, 1.0), true)
     state.restore()
     if control is None:
         return None
@@ -72,28 +73,23 @@ def _distances(trainee: Trainee, moment: Moment, state: ModelState, seed: int) -
     }
 
 
-def _own_gradients(trainee: Trainee, moment: Moment, state: ModelState) -> Gradients | None:
+def _own_gradients(step: ReplayableStep, state: ModelState) -> Gradients | None:
     """As in training, where accumulation divides the loss and an overflow lowers the scale."""
-    precision = trainee.precision
-    scale = precision.loss_scale / trainee.job.method.accumulate
+    precision = step.precision
+    scale = precision.loss_scale / precision.accumulate
     for factor in _LOWER_SCALES if precision.scaler else (1.0,):
-        found = _gradients(trainee, moment, None, factor * scale)
+        found = _gradients(step, None, factor * scale)
         state.restore()
         if found is not None:
             return found
     return None
 
 
-def _gradients(
-    trainee: Trainee, moment: Moment, layout: Layout | None, scale: float
-) -> Gradients | None:
+def _gradients(step: ReplayableStep, layout: Layout | None, scale: float) -> Gradients | None:
     """At their true size, on the host. None unless all are finite."""
-    loss = trainee.loss(trainee.prepare(moment), layout)
-    with calling("the backward pass"):
-        (loss.float() * scale).backward()
-    trainee.report(1)
+    backward(step, step.forward(step.prepare(), layout).float() * scale)
     found = {}
-    for name, weight in trainee.model.named_parameters():
+    for name, weight in step.precision.model.named_parameters():
         if weight.grad is not None:
             dtype = torch.promote_types(weight.dtype, torch.float32)
             found[name] = weight.grad.to("cpu", dtype).to_dense() / scale
@@ -107,9 +103,9 @@ def _errors(found: Gradients | None, true: Gradients) -> Norms | None:
     return errors | {None: math.hypot(*errors.values())}
 
 
-def _sizes(trainee: Trainee, true: Gradients, norms: dict[str, float]) -> Norms:
+def _sizes(precision: Precision, true: Gradients, norms: dict[str, float]) -> Norms:
     """What each error is a share of."""
-    own = {name: max(norms[name], floor) for name, floor in _floors(trainee, true).items()}
+    own = {name: max(norms[name], floor) for name, floor in _floors(precision, true).items()}
     of_module: dict[str, float] = defaultdict(float)
     for name, size in own.items():
         module = name.rpartition(".")[0]
@@ -122,10 +118,10 @@ def _sizes(trainee: Trainee, true: Gradients, norms: dict[str, float]) -> Norms:
     return sizes | {None: math.hypot(*own.values())}
 
 
-def _floors(trainee: Trainee, true: Gradients) -> dict[str, float]:
+def _floors(precision: Precision, true: Gradients) -> dict[str, float]:
     """The norm under which a gradient hardly moves its weights, in fp32 either."""
-    updater = trainee.precision.updater
-    names = {updater.updated(weight): name for name, weight in trainee.model.named_parameters()}
+    updater = precision.updater
+    names = {updater.updated(weight): name for name, weight in precision.model.named_parameters()}
     floors = dict.fromkeys(true, 0.0)
     for group in updater.optimizer.param_groups:
         members = [names[p] for p in group["params"] if names.get(p) in true]

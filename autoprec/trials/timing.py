@@ -6,21 +6,22 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from functools import cached_property
 from statistics import fmean, median, stdev
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from scipy.special import stdtrit
 
-from autoprec.core.census import Census
+from autoprec.core.op_counts import OpCounts
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
 from autoprec.emulation.randomness import paired_randomness
-from autoprec.instruments.census import count_step
-from autoprec.trials.bench import Bench
+from autoprec.instruments.op_counts import count_step
+from autoprec.training.precision import Precision
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.step import ReplayableStep, backward
 from autoprec.trials.task import Task
-from autoprec.trials.trainee import Trainee
 from autoprec.workload.batches import batch_size, copy_to, split
 from autoprec.workload.user_code import UserCodeError, calling, is_out_of_memory
 
@@ -35,71 +36,67 @@ _NOISY_INTERVAL, _SECONDS_IF_NOISY = 1.025, 12.0
 class Stopwatch:
     """Steps of one recipe, on batches that are already on the device."""
 
-    def __init__(self, bench: Bench, recipe: Recipe, pieces: int = 1) -> None:
-        self._bench, self._recipe, self._pieces = bench, recipe, pieces
-        seed = bench.method.seed
-        self._batches = [
-            copy_to(batch.content, bench.device)
-            for batch in islice(bench.job.data.training(seed), _BATCHES)
-        ]
-        self._trainee: Trainee | None = None
+    def __init__(self, context: WorkerContext, recipe: Recipe, pieces: int = 1) -> None:
+        self._context, self._recipe, self._pieces = context, recipe, pieces
         self.takes_turns = False
         """Two models do not fit on the device, so this one exists only while it is timed."""
 
+    @cached_property
+    def _steps(self) -> list[tuple[ReplayableStep, Any]]:
+        steps = self._context.sample_steps(self._recipe, _BATCHES)
+        return [(step, copy_to(step.batch, self._context.device)) for step in steps]
+
     @property
-    def trainee(self) -> Trainee:
-        if self._trainee is None:
-            self._trainee = self._bench.trainee(self._recipe, self._bench.method.seed)
-        return self._trainee
+    def precision(self) -> Precision:
+        return self._steps[0][0].precision
 
     def release(self) -> None:
-        self._trainee = None
+        vars(self).pop("_steps", None)
         gc.collect()
 
-    def count(self) -> Census:
+    def count(self) -> OpCounts:
         """Take the first step, op by op."""
-        trainee, bench = self.trainee, self._bench
-        batch = copy_to(self._batches[0], bench.device)
-        bench.set_tf32(self._recipe)
+        precision, context, (step, batch) = self.precision, self._context, self._steps[0]
+        batch = copy_to(batch, context.device)
+        context.set_tf32(self._recipe)
         # As on resuming, so that the work of a first update only is not counted as every step's.
-        trainee.precision.load_state_dict(trainee.precision.state_dict())
+        precision.load_state_dict(precision.state_dict())
         return count_step(
-            trainee.model,
-            trainee.precision.updater.optimizer,
-            lambda: trainee.loss(batch),
-            trainee.backward,
+            precision.model,
+            precision.updater.optimizer,
+            lambda: step.forward(batch),
+            lambda loss: backward(step, precision.scale(loss)),
             self._update,
             batch=batch,
             batch_size=batch_size(batch),
-            tf32=bench.has_tf32,
-            like_cuda=bench.setup.emulated is not None,
+            tf32=context.has_tf32,
+            like_cuda=context.setup.emulated is not None,
         )
 
-    def time(self, steps: int, first_batch: int = 0) -> float:
-        """Seconds per step."""
-        if self.takes_turns and self._trainee is None:
+    def time(self, updates: int, first_batch: int = 0) -> float:
+        """Seconds per update."""
+        if self.takes_turns:
             self._seconds(_GPU_WARM_UP_STEPS, 0)
-        seconds = self._seconds(steps, first_batch)
+        seconds = self._seconds(updates, first_batch)
         if self.takes_turns:
             self.release()
-        return seconds / steps
+        return seconds / updates
 
-    def _seconds(self, steps: int, first_batch: int) -> float:
-        trainee, device = self.trainee, self._bench.device
-        accumulate = self._bench.method.accumulate
-        self._bench.set_tf32(self._recipe)
+    def _seconds(self, updates: int, first_batch: int) -> float:
+        precision, device = self.precision, self._context.device
+        self._context.set_tf32(self._recipe)
         started = _clock(device)
-        for step in range(steps):
-            for index in range(accumulate):
-                batch = self._batches[(first_batch + step + index) % len(self._batches)]
+        for update in range(updates):
+            for index in range(precision.accumulate):
+                step, batch = self._steps[(first_batch + update + index) % len(self._steps)]
                 for piece in split(copy_to(batch, device), self._pieces):
-                    trainee.backward(trainee.loss(piece))
+                    backward(step, precision.scale(step.forward(piece)))
             self._update()
         return max(_clock(device) - started, _CLOCK_TICK)
 
     def _update(self) -> None:
         """Never skipped: a step without its update would look fast."""
-        precision = self.trainee.precision
+        precision = self.precision
         if precision.scaler:
             precision.read()
         with calling("the optimizer's step()"):
@@ -114,16 +111,18 @@ def _clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-class Count(Task[Census]):
+class Count(Task[OpCounts]):
     """One step's work, as a GPU would do it."""
 
-    answer_type: ClassVar = Census
+    answer_type: ClassVar = OpCounts
     recipe: Recipe
 
-    def execute(self, bench: Bench) -> Census:
-        with bench.numerics(self.recipe):
-            stopwatch = Stopwatch(bench, self.recipe)
-            with paired_randomness(stopwatch.trainee.model, bench.device.type, keep_dtypes=True):
+    def execute(self, context: WorkerContext) -> OpCounts:
+        with context.numerics(self.recipe):
+            stopwatch = Stopwatch(context, self.recipe)
+            with paired_randomness(
+                stopwatch.precision.model, context.device.type, keep_dtypes=True
+            ):
                 return stopwatch.count()
 
 
@@ -146,33 +145,33 @@ class Time(Task[Timing]):
     """A first impression of a speed-up under this is not worth timing in full."""
     repeat: int = 0
 
-    def execute(self, bench: Bench) -> Timing:
-        with bench.numerics(self.recipe), _steady_cpu(bench.device):
-            own = Stopwatch(bench, self.recipe)
-            census = own.count()
-            measured = _allocator_peak(own, bench.device)
+    def execute(self, context: WorkerContext) -> Timing:
+        with context.numerics(self.recipe), _steady_cpu(context.device):
+            own = Stopwatch(context, self.recipe)
+            counts = own.count()
+            measured = _allocator_peak(own, context.device)
             seconds = own.time(1)
             timing = Timing(
                 step_ms=1000 * seconds,
                 speedup=None,
-                memory_bytes=measured or census.peak_bytes,
+                memory_bytes=measured or counts.peak_bytes,
                 memory_is_measured=measured is not None,
-                reduced_share=census.reduced_share,
+                reduced_share=counts.reduced_share,
             )
             if self.against is None:
                 steps = math.ceil(_BLOCK_SECONDS / seconds)
                 times = (own.time(steps, index) for index in range(_BATCHES))
                 return timing.replace(step_ms=1000 * median(times))
-            other = Stopwatch(bench, self.against, self.against_split)
+            other = Stopwatch(context, self.against, self.against_split)
             try:
-                return self._compare(own, other, timing, bench.device)
+                return self._compare(own, other, timing, context.device)
             except (UserCodeError, torch.OutOfMemoryError) as error:
                 if not is_out_of_memory(error.__cause__ or error):
                     raise
             for stopwatch in (own, other):
                 stopwatch.release()
                 stopwatch.takes_turns = True
-            return self._compare(own, other, timing, bench.device)
+            return self._compare(own, other, timing, context.device)
 
     def _compare(
         self, own: Stopwatch, other: Stopwatch, first: Timing, device: torch.device

@@ -11,10 +11,10 @@ from autoprec.core.progress import Progress
 from autoprec.core.results import DiagnoseResult
 from autoprec.diagnosis.saved import ReplaySaved
 from autoprec.diagnosis.scan import MOST_BATCHES_OF_A_STREAM, Scan
-from autoprec.trials.lab import Lab, Source, name_of, open_lab, resolve_target
-from autoprec.trials.task import AccidentError
-from autoprec.tuning import account
-from autoprec.tuning.contest import Contest
+from autoprec.execution.executor import Executor, Source, name_of, open_executor, resolve_target
+from autoprec.execution.messages import AccidentError
+from autoprec.tuning import outcome
+from autoprec.tuning.search import Search
 from autoprec.tuning.shown import what_was_shown
 
 
@@ -33,54 +33,62 @@ def diagnose(
     if len(options.precision) > 1 or not (replay or options.precision):
         raise AutoprecError("diagnose needs one --precision, such as fp16-mixed")
     options, target = resolve_target(options)
-    with open_lab(source, options, target, progress) as lab:
-        lab.require_support()
+    with open_executor(source, options, target, progress) as executor:
+        executor.require_support()
         try:
-            found = _replay(lab, replay) if replay else _scan(lab) if scan else _train(lab)
+            found = (
+                _replay(executor, replay)
+                if replay
+                else _scan(executor)
+                if scan
+                else _train(executor)
+            )
         except AccidentError as accident:
             raise AutoprecError(f"the model's process {accident}") from None
         common = {
             "model": name_of(source),
             "precision": next(iter(options.precision), None),
-            "numerics": lab.numerics,
-            "hardware": lab.hardware,
-            "training_steps": lab.passes,
-            "notes": lab.profile.notes,
+            "numerics": executor.numerics,
+            "hardware": executor.hardware,
+            "training_steps": executor.passes,
+            "notes": executor.profile.notes,
         }
         return DiagnoseResult(**(common | found))
 
 
-def _train(lab: Lab) -> dict[str, Any]:
-    contest, finished = Contest(lab, None, ranks=False), False
+def _train(executor: Executor) -> dict[str, Any]:
+    search, finished = Search(executor, None, ranks=False), False
     with suppress(OutOfTime):
-        contest.run()
+        search.run()
         finished = True
-    winner, findings, mode = contest.winner, contest.findings, lab.method.precision[0]
+    winner, findings, mode = search.winner, search.findings, executor.method.precision[0]
     proven = winner is not None and winner.is_proven
-    notes = (*lab.profile.notes, *(what_was_shown(contest, winner) if winner else ()))
+    notes = (*executor.profile.notes, *(what_was_shown(search, winner) if winner else ()))
     result: dict[str, Any] = {"findings": findings, "notes": notes}
     if findings:
         summary = f"{mode} fails, and no fix was found."
         if winner and proven:
-            fix = account.named(winner.recipe, lab.method.own_settings)
+            fix = outcome.named(winner.recipe, executor.method.own_settings)
             summary, result["fix"] = f"{mode} fails; {fix} passes.", winner.recipe
         elif winner:
-            fix = account.named(winner.recipe, lab.method.own_settings)
-            summary = f"{mode} fails; {fix} stays finite. {account.doubt(winner)}"
+            fix = outcome.named(winner.recipe, executor.method.own_settings)
+            summary = f"{mode} fails; {fix} stays finite. {outcome.doubt(winner)}"
         elif not finished:
             summary = f"{mode} fails, and the budget ran out before a fix was confirmed."
         return result | {"status": "faulty", "summary": summary}
     if proven:
         return result | {"status": "healthy", "summary": f"No fault showed in {mode}."}
-    summary = account.doubt(winner) if winner else "The budget ran out before a verdict."
+    summary = outcome.doubt(winner) if winner else "The budget ran out before a verdict."
     return result | {"status": "inconclusive", "summary": summary}
 
 
-def _scan(lab: Lab) -> dict[str, Any]:
-    lab.progress.stage("scanning the data", 0)
-    scanned = lab.run(Scan(recipe=lab.method.own_settings.in_mode(lab.method.precision[0])))
+def _scan(executor: Executor) -> dict[str, Any]:
+    executor.progress.stage("scanning the data", 0)
+    scanned = executor.run(
+        Scan(recipe=executor.method.own_settings.in_mode(executor.method.precision[0]))
+    )
     notes = [
-        *lab.profile.notes,
+        *executor.profile.notes,
         "A scan runs the forward pass only, at the starting weights; --checkpoint sets others.",
     ]
     if scanned.cut_short:
@@ -105,11 +113,11 @@ def _scan(lab: Lab) -> dict[str, Any]:
     }
 
 
-def _replay(lab: Lab, path: Path) -> dict[str, Any]:
-    lab.progress.stage("replaying the saved step", 0)
-    replayed = lab.run(ReplaySaved(path=str(path.resolve())))
+def _replay(executor: Executor, path: Path) -> dict[str, Any]:
+    executor.progress.stage("replaying the saved step", 0)
+    replayed = executor.run(ReplaySaved(path=str(path.resolve())))
     mode, findings = replayed.recipe.precision, replayed.diagnosis.findings
-    if lab.method.precision not in ((), (mode,)):
+    if executor.method.precision not in ((), (mode,)):
         raise AutoprecError(f"that step was saved in {mode}; leave --precision out")
     losses = f"loss {replayed.loss:.4g} in {mode}, {replayed.fp32_loss:.4g} in fp32"
     if findings:
@@ -120,7 +128,7 @@ def _replay(lab: Lab, path: Path) -> dict[str, Any]:
             "status": "faulty",
             "summary": summary,
             "findings": findings,
-            "notes": (*lab.profile.notes, note),
+            "notes": (*executor.profile.notes, note),
         }
     summary = (
         f"Step {replayed.step} is finite here ({losses}). If both losses are high, the batch or "

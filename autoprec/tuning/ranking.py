@@ -1,61 +1,30 @@
-"""The modes in the running, and which of them is best."""
+"""The recipes that the search starts from, what a step of each costs, and which is best."""
 
+import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from autoprec.core.errors import AutoprecError
 from autoprec.core.findings import Finding
+from autoprec.core.formats import BF16
+from autoprec.core.knobs import Effect
 from autoprec.core.modes import Mode
-from autoprec.core.recipe import Knob, Recipe
+from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.results import Performance
-from autoprec.core.runs import Diagnosis, Run
-from autoprec.diagnosis.assessor import Assessment
+from autoprec.core.wording import size, times
+from autoprec.evaluation.performance import estimated, measured
+from autoprec.evaluation.tester import RecipeTester
+from autoprec.execution.executor import accident_in_fp32
+from autoprec.execution.messages import AccidentError
+from autoprec.tuning.candidate import Candidate, Exclusion, State
+from autoprec.tuning.reference import open_knobs
+
+logger = logging.getLogger(__name__)
 
 NOISE = 0.05
 
 Objective = Literal["speed", "memory"]
-State = Literal["untried", "failed", "passed", "confirmed", "given-up", "excluded"]
-
-
-@dataclass(eq=False)
-class Contender:
-    """One mode, and how far the search has got with it."""
-
-    recipe: Recipe
-    state: State = "untried"
-    reason: str = ""
-    """Why it failed, or was excluded."""
-    changes: int = 0
-    performance: Performance | None = None
-    trial: Assessment | None = None
-    confirmation: Assessment | None = None
-    soak: Run | None = None
-    diagnosis: Diagnosis = field(default_factory=Diagnosis)
-    """Of its latest failure."""
-    findings: list[Finding] = field(default_factory=list)
-    motives: dict[Knob, Finding] = field(default_factory=dict)
-    """For each knob, the finding that first called for it."""
-    first_failure: Run | None = None
-    seeds: list[int] = field(default_factory=list)
-    """Those that the search has seen, and so must pass; a confirmation takes a new one."""
-    rejected: set[Recipe] = field(default_factory=set)
-    trials: int = 0
-    rank: int = 0
-    """Its place by the objective, from 0. The study minimises it: timings would add noise."""
-
-    @property
-    def mode(self) -> Mode:
-        return self.recipe.precision
-
-    @property
-    def is_proven(self) -> bool:
-        confirmation = self.confirmation if self.state == "confirmed" else None
-        return confirmation is not None and confirmation.verdict.status == "passed"
-
-    @property
-    def in_the_running(self) -> bool:
-        return self.state not in ("given-up", "excluded")
 
 
 def merit(performance: Performance | None, objective: Objective) -> tuple[float, float, float]:
@@ -70,11 +39,11 @@ def merit(performance: Performance | None, objective: Objective) -> tuple[float,
     return low, value, high
 
 
-def best(contenders: Sequence[Contender], objective: Objective) -> Contender | None:
+def best(candidates: Sequence[Candidate], objective: Objective) -> Candidate | None:
     """Of those within noise of the best: fp32, else the fewest changes, else the mildest mode."""
-    running = [contender for contender in contenders if contender.in_the_running]
+    running = [candidate for candidate in candidates if candidate.in_the_running]
     running = [c for c in running if c.performance is None or c.performance.fits] or running
-    merits = {contender: merit(contender.performance, objective) for contender in running}
+    merits = {candidate: merit(candidate.performance, objective) for candidate in running}
     if not running:
         return None
     low, value, _ = max(merits.values(), key=lambda merit: merit[1])
@@ -82,8 +51,143 @@ def best(contenders: Sequence[Contender], objective: Objective) -> Contender | N
     return min(
         level,
         key=lambda c: (
-            c.mode is not Mode.FP32,
-            c.changes + (c.state == "failed"),  # it will take a change at least
+            not c.is_baseline,
+            c.changes + (c.state is State.FAILED),  # it will take a change at least
             list(Mode).index(c.mode),
         ),
     )
+
+
+class Ranking:
+    """The candidates, the mildest first. So the first is fp32 itself."""
+
+    def __init__(self, tester: RecipeTester, *, rates: bool) -> None:
+        """Without `rates`, nothing is timed or estimated."""
+        self.candidates: list[Candidate] = []
+        self._tester, self._executor, self._rates = tester, tester.executor, rates
+        self._method = tester.executor.method
+        self._rated: set[Recipe] = set()
+
+    def line_up_early(self) -> None:
+        """Speed needs no training, so it is known first, unless fp32 cannot take a step."""
+        try:
+            self._performance(self._tester.reference, final=False)
+        except AccidentError as accident:
+            if accident.fault.kind != "out-of-memory":
+                raise accident_in_fp32(accident.fault) from None
+        except AutoprecError:
+            pass  # the reference will raise it too, or show that divergence provoked it
+        else:
+            self.line_up()
+
+    def line_up(self) -> None:
+        """Start afresh from the reference's settings."""
+        reference = self._tester.reference
+        self.candidates = [
+            Candidate(start, changes=len(start.changes(reference))) for start in self.starts()
+        ]
+        for candidate in self.candidates:
+            if exclusion := self._rate_or_exclude(candidate):
+                candidate.state, candidate.exclusion = State.EXCLUDED, exclusion
+        objective = self._method.objective
+        ranked = sorted(self.candidates, key=lambda c: -merit(c.performance, objective)[1])
+        for rank, candidate in enumerate(ranked):
+            candidate.rank = rank
+
+    def starts(self) -> Iterator[Recipe]:
+        """Each mode as it is, and with each speed switch."""
+        asked = self._method.precision
+        switches = [name for name, knob in KNOBS.items() if knob.effect is Effect.SPEED]
+        for mode in (mode for mode in Mode if not asked or mode in asked or mode is Mode.FP32):
+            yield (plain := self._tester.reference.in_mode(mode))
+            for name in open_knobs(self._executor, switches):
+                if KNOBS[name].applies(mode):
+                    yield plain.replace(**{name: True})
+
+    def rate(self, candidate: Candidate, *, final: bool = False) -> None:
+        """Find what a step of its recipe costs."""
+        if not self._rates or (candidate.is_baseline and not self._fp32_runs_whole):
+            return
+        try:
+            candidate.performance = self._performance(candidate.recipe, final=final)
+        except AccidentError as accident:
+            if candidate.is_baseline and accident.fault.kind != "out-of-memory":
+                raise accident_in_fp32(accident.fault) from None
+            candidate.state, candidate.failure = State.GIVEN_UP, accident.fault.summary
+            message = f"while it was timed, the process {accident}."
+            candidate.findings.append(
+                Finding(cause=accident.fault.cause, precision=str(candidate.mode), message=message)
+            )
+        except AutoprecError:  # an untried mode's trial will show where
+            if candidate.is_baseline or candidate.state is not State.UNTRIED:
+                raise
+
+    def hopefuls(self) -> list[Candidate]:
+        """Those that fp32 does not beat, fp32 included."""
+        fp32, objective = self.candidates[:1], self._method.objective
+        return [c for c in self.candidates if best([*fp32, c], objective) is c]
+
+    def mildest_challenger(self) -> Candidate | None:
+        """The first that is still open, and would beat fp32 and everything proven so far."""
+        open_ones = (c for c in self.candidates[1:] if c.state is not State.CONFIRMED)
+        return next((c for c in open_ones if self._best_of_proven(c) is c), None)
+
+    def best_proven(self) -> Candidate | None:
+        leading = self._best_of_proven()
+        return leading if leading and leading.is_proven else None
+
+    def leader(self) -> Candidate | None:
+        """One that could not be judged leads only if no other is proven to beat fp32."""
+        proven = self.best_proven()
+        running = self.candidates
+        if proven and not proven.is_baseline:
+            running = [c for c in running if c.is_proven or c.state is not State.CONFIRMED]
+        return best(running, self._method.objective)
+
+    def _best_of_proven(self, *challengers: Candidate) -> Candidate | None:
+        proven = [c for c in self.candidates if c.is_proven or c.is_baseline]
+        return best([*proven, *challengers], self._method.objective)
+
+    def _rate_or_exclude(self, candidate: Candidate) -> Exclusion | None:
+        hardware, asked, mode = self._executor.hardware, self._method.precision, candidate.mode
+        if hardware.precisions[mode] == "unavailable":
+            return Exclusion.UNAVAILABLE
+        self.rate(candidate)
+        if mode is Mode.FP32 and not self._fp32_runs_whole:
+            return Exclusion.OUT_OF_MEMORY
+        if asked:
+            return None if mode in asked else Exclusion.NOT_ASKED_FOR
+        if hardware.precisions[mode] == "accelerated" or mode is Mode.FP32:
+            return None
+        if mode.compute is BF16 and hardware.kind != "cpu":
+            return Exclusion.NO_NATIVE_BF16
+        # Not worth repairing where it cannot be faster.
+        unrated = candidate.performance is None and self._method.objective == "speed"
+        return Exclusion.RAISES if unrated else None
+
+    @property
+    def _fp32_runs_whole(self) -> bool:
+        return self._tester.fp32_fits and self._tester.split == 1
+
+    def _performance(self, recipe: Recipe, *, final: bool) -> Performance:
+        executor, tester = self._executor, self._tester
+        name, is_new = recipe.label(tester.reference), recipe not in self._rated
+        self._rated.add(recipe)
+        if is_new or (final and not executor.emulated):
+            activity = "estimating" if executor.emulated else "timing"
+            executor.progress.stage(f"{activity} {name}", tester.steps_ahead)
+        fp32 = tester.reference if tester.fp32_fits else None
+        if target := self._method.target:
+            found = estimated(executor, recipe, fp32 if self._fp32_runs_whole else None, target)
+        else:
+            again = final and not recipe.is_baseline
+            found = measured(
+                executor, recipe, fp32, fp32_split=tester.split, thorough=again, repeat=int(again)
+            )
+            # A machine's pace drifts between timings; only the ratios within one are comparable.
+            if self.candidates and (first := self.candidates[0].performance) and found.speedup:
+                found = found.replace(step_ms=first.step_ms / found.speedup)
+        if is_new:
+            speed = times(found.speedup) if found.speedup else "an unknown multiple of"
+            logger.info("%s: %s fp32's speed, in %s", name, speed, size(found.memory_bytes))
+        return found

@@ -4,65 +4,68 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from autoprec.core.learning import has_converged, learns
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Knob, Recipe
+from autoprec.core.recipe import Recipe
 from autoprec.core.runs import Run
 from autoprec.core.verdict import Verdict
-from autoprec.diagnosis.assessor import Assessor, ReferenceFailure, SeedFor
 from autoprec.diagnosis.trial import Trial
-from autoprec.trials.lab import Lab
+from autoprec.evaluation.tester import RecipeTester, ReferenceFailure, SeedFor
+from autoprec.execution.executor import Executor
 from autoprec.trials.plan import Plan
-from autoprec.tuning.study import BATCH, Study, Ticket
+from autoprec.tuning.study import BATCH, PendingTrial, Study
 
 _MOST_TRIALS = 16
 _ENOUGH_STABLE = 3
 
 
-def open_knobs(lab: Lab, knobs: Sequence[Knob]) -> list[Knob]:
+def open_knobs(executor: Executor, knobs: Sequence[str]) -> list[str]:
     """Those that the user has not pinned and that the optimizer has."""
-    return [knob for knob in knobs if knob not in (*lab.method.pin, *lab.profile.missing_knobs)]
+    return [
+        knob
+        for knob in knobs
+        if knob not in (*executor.method.pin, *executor.profile.missing_knobs)
+    ]
 
 
-def is_allowed(lab: Lab, remedy: Recipe, current: Recipe) -> bool:
+def is_allowed(executor: Executor, remedy: Recipe, current: Recipe) -> bool:
     knobs = remedy.differences(current)
-    return open_knobs(lab, knobs) == knobs
+    return open_knobs(executor, knobs) == knobs
 
 
 def stabilise(
-    assessor: Assessor, study: Study, failures: Sequence[ReferenceFailure]
+    tester: RecipeTester, study: Study, failures: Sequence[ReferenceFailure]
 ) -> Recipe | None:
     """For an fp32 run that diverges, the stable fp32 recipe that learns best."""
-    lab, failure = assessor.lab, failures[-1]
-    start, knobs = failure.plan.recipe, open_knobs(lab, failure.diagnosis.knobs)
-    remedies = [remedy for remedy in failure.diagnosis.remedies if is_allowed(lab, remedy, start)]
+    executor, failure = tester.executor, failures[-1]
+    start, knobs = failure.plan.recipe, open_knobs(executor, failure.diagnosis.knobs)
+    remedies = [
+        remedy for remedy in failure.diagnosis.remedies if is_allowed(executor, remedy, start)
+    ]
     stable: dict[Recipe, float] = {}
 
     def run(recipe: Recipe, plan: Plan) -> Run:
-        activity = ", ".join(
-            ["fp32", *map(recipe.describe, recipe.changes(lab.method.own_settings))]
-        )
-        return assessor.run(Trial(plan=plan.replace(recipe=recipe)), activity)
+        activity = recipe.label(executor.method.own_settings)
+        return tester.run(Trial(plan=plan.replace(recipe=recipe)), activity)
 
-    def attempt(ticket: Ticket) -> None:
-        result = run(ticket.recipe, failure.plan)
+    def attempt(pending: PendingTrial) -> None:
+        result = run(pending.recipe, failure.plan)
         verdict = Verdict(status="failed", reason="fp32 diverges")
         if _is_stable(result):
-            stable[ticket.recipe] = fmean(result.losses[-3:])
+            stable[pending.recipe] = fmean(result.losses[-3:])
             verdict = Verdict(status="passed", reason="fp32 is stable")
-        cost = stable.get(ticket.recipe, 0.0)
-        study.tell(ticket, verdict, cost=cost, pruned=result.fault is not None)
+        cost = stable.get(pending.recipe, 0.0)
+        study.tell(pending, verdict, cost=cost, pruned=result.fault is not None)
 
     for remedy in remedies:
         if len(stable) < _ENOUGH_STABLE:
-            attempt(study.enqueue(remedy, lab.method.own_settings))
+            attempt(study.enqueue(remedy, executor.method.own_settings))
     for _ in range(len(remedies), _MOST_TRIALS, BATCH):
         if knobs and not stable:
-            for ticket in [study.explore({Mode.FP32: start}, knobs) for _ in range(BATCH)]:
-                attempt(ticket)
+            for pending in [study.explore([start], knobs) for _ in range(BATCH)]:
+                attempt(pending)
 
     # What learns fastest is often at the edge of stability, so it must hold on the other seeds.
     plans = [earlier.plan for earlier in failures]
-    plans += [failure.plan.replace(seed=assessor.seed(offset)) for offset in SeedFor]
+    plans += [failure.plan.replace(seed=tester.seed(offset)) for offset in SeedFor]
     ranked = sorted(stable, key=stable.__getitem__)
     return next((r for r in ranked if all(_is_stable(run(r, plan)) for plan in plans)), None)
 

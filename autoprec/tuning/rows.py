@@ -1,55 +1,59 @@
-"""Each mode's row in the table."""
+"""Each candidate's row in the table."""
 
-from autoprec.core.modes import Mode
-from autoprec.core.results import Candidate
-from autoprec.diagnosis.assessor import figures_of
-from autoprec.tuning.contest import Contest
-from autoprec.tuning.ranking import NOISE, Contender, best
-
-
-def rows(contest: Contest) -> tuple[Candidate, ...]:
-    return tuple(_row(contest, contender) for contender in contest.contenders)
+from autoprec.core.results import CandidateRow
+from autoprec.evaluation.tester import figures_of
+from autoprec.tuning.candidate import Candidate, Exclusion, State
+from autoprec.tuning.ranking import NOISE, best
+from autoprec.tuning.search import Search
 
 
-def _row(contest: Contest, contender: Contender) -> Candidate:
-    recipe, assessment = contender.recipe, contender.confirmation or contender.trial
-    runs = [run for run in (assessment and assessment.run, contender.soak) if run]
-    unavailable = contest.lab.hardware.precisions[contender.mode] == "unavailable"
-    status, reason = ("unavailable", contender.reason) if unavailable else _fate(contest, contender)
-    return Candidate(
-        precision=contender.mode,
+def rows(search: Search) -> tuple[CandidateRow, ...]:
+    return tuple(_row(search, candidate) for candidate in search.candidates)
+
+
+def _row(search: Search, candidate: Candidate) -> CandidateRow:
+    recipe, result = candidate.recipe, candidate.confirmation or candidate.trial
+    runs = [run for run in (result and result.run, candidate.soak) if run]
+    status, reason = _fate(search, candidate)
+    return CandidateRow(
+        precision=candidate.mode,
         status=status,
         reason=reason,
-        changes=tuple(map(recipe.describe, recipe.changes(contest.lab.method.own_settings))),
-        recipe=None if unavailable else recipe,
-        performance=contender.performance,
-        **(figures_of(assessment.verdict) if assessment else {}),
+        changes=tuple(map(recipe.describe, recipe.changes(search.executor.method.own_settings))),
+        recipe=None if candidate.exclusion is Exclusion.UNAVAILABLE else recipe,
+        performance=candidate.performance,
+        **(figures_of(result.verdict) if result else {}),
         headroom=min(filter(None, (run.headroom for run in runs)), default=None),
     )
 
 
-def _fate(contest: Contest, contender: Contender) -> tuple[str, str]:
-    assessment = contender.confirmation or contender.trial
-    performance = contender.performance
+def _fate(search: Search, candidate: Candidate) -> tuple[str, str]:
+    result = candidate.confirmation or candidate.trial
+    performance = candidate.performance
     slower = performance is not None and (performance.speedup or 1.0) < 1 - NOISE
-    if contender.state in ("failed", "given-up"):
-        return "failed", contender.reason
-    if assessment and assessment.verdict.status == "inconclusive":
-        return "inconclusive", assessment.verdict.reason
-    if contender is contest.winner:
+    if candidate.exclusion is Exclusion.UNAVAILABLE:
+        return "unavailable", candidate.exclusion.value
+    if candidate.state in (State.FAILED, State.GIVEN_UP):
+        return "failed", candidate.failure
+    if result and result.verdict.status == "inconclusive":
+        return "inconclusive", result.verdict.reason
+    if candidate is search.winner:
         return "recommended", ""
-    if contender.mode is Mode.FP32:
-        return "reference", contender.reason if contender.reason == "out of memory" else ""
-    if contender.state == "excluded":
-        return "slower" if slower else "untried", contender.reason
-    if contender.state != "untried":
-        return "passed", "" if contender.state == "confirmed" else "not confirmed"
+    if candidate.is_baseline:
+        too_large = candidate.exclusion is Exclusion.OUT_OF_MEMORY
+        return "reference", Exclusion.OUT_OF_MEMORY.value if too_large else ""
+    if candidate.exclusion:
+        return "slower" if slower else "untried", candidate.failure or candidate.exclusion.value
+    if candidate.state is not State.UNTRIED:
+        return "passed", "" if candidate.state is State.CONFIRMED else "not confirmed"
     if performance and not performance.fits:
         return "untried", "does not fit"
-    objective = contest.lab.method.objective
+    objective = search.executor.method.objective
     if slower and objective == "speed":
         return "slower", ""
-    rival = best([c for c in contest.contenders if c.state in ("passed", "confirmed")], objective)
-    if rival is None or best([rival, contender], objective) is contender:
+    rival = best(
+        [c for c in search.candidates if c.state in (State.PASSED, State.CONFIRMED)], objective
+    )
+    if rival is None or best([rival, candidate], objective) is candidate:
         return "untried", "not reached"
-    return "untried", f"no {'faster' if objective == 'speed' else 'smaller'} than {rival.mode}"
+    return "untried", f"no {'faster' if objective == 'speed' else 'smaller'} than {rival}"

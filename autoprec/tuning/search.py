@@ -1,230 +1,133 @@
-"""Taking one mode from a first trial, through repair and simplifying, to confirmation."""
+"""The search for the best recipe. `Search.run` is the whole algorithm."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable
+from pathlib import Path
 
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import KNOBS, Knob, Recipe
-from autoprec.core.runs import Diagnosis, Run
-from autoprec.core.verdict import same_step_speaks
-from autoprec.diagnosis.assessor import Assessment, Assessor, ReferenceFailure, SeedFor
-from autoprec.tuning.ranking import Contender, State
-from autoprec.tuning.reference import is_allowed, open_knobs
-from autoprec.tuning.study import BATCH, Study, Ticket
+from autoprec.core.findings import Finding
+from autoprec.evaluation.tester import RecipeTester, ReferenceFailure, SeedFor
+from autoprec.execution.executor import Executor
+from autoprec.tuning.candidate import Candidate, State
+from autoprec.tuning.ranking import Ranking
+from autoprec.tuning.reference import stabilise
+from autoprec.tuning.repair import CandidateTrials
+from autoprec.tuning.study import Study
 
-MOST_TRIALS_PER_MODE = 12
-_MOST_CONFIRMATIONS = 4
-# Faults of the workload, which no mode escapes.
-_FATAL_CAUSES = ("bad-data", "invalid-math")
+logger = logging.getLogger(__name__)
+
+_MOST_RESTARTS = 3
 
 
 class Search:
-    def __init__(self, assessor: Assessor, study: Study) -> None:
-        self._assessor, self._study, self._lab = assessor, study, assessor.lab
+    """Its attributes say how far it got, even if `run` was cut short."""
 
-    def advance(self, contender: Contender) -> State:
-        """Take the contender's next step, and say where that leaves it."""
-        steps = self._lab.method.steps
-        longer = self._assessor.full_length(contender.recipe)
-        self._assessor.steps_ahead = 2 * steps + (2 * longer if longer > steps else 0)
-        if contender.state == "untried":
-            self._adopt(contender, self._try(contender, contender.recipe))
-        elif contender.state == "failed":
-            self._repair(contender)
-        else:
-            self._simplify(contender)
-            self._confirm(contender)
-        return contender.state
+    def __init__(self, executor: Executor, study_path: Path | None, *, ranks: bool = True) -> None:
+        executor.require_support()
+        method = executor.method
+        self.executor = executor
+        self.tester = RecipeTester(executor, method.own_settings, steps_ahead=3 * method.steps)
+        self.ranking = Ranking(self.tester, rates=ranks)
+        self.study: Study | None = None
+        self.reference_failures: list[ReferenceFailure] = []
+        self.hopeless = False
+        """fp32 fails too, and nothing mends it."""
+        self.winner: Candidate | None = None
+        """The best so far that is confirmed."""
+        self._study_path = study_path
+        self._reported: Candidate | None = None
 
-    def explore(self, contenders: Sequence[Contender], trials: int) -> None:
-        """Let the sampler roam over every mode and knob until the study has this many trials."""
-        for contender in contenders:
-            if contender.state == "untried" and len(self._study.summaries) < trials:
-                self.advance(contender)
-        by_mode = {contender.mode: contender for contender in contenders}
-        knobs = open_knobs(self._lab, [knob for knob in KNOBS if knob != "keep_fp32"])
-        while by_mode and (left := trials - len(self._study.summaries)) > 0:
-            bases = {mode: contender.recipe for mode, contender in by_mode.items()}
-            tickets = [self._study.explore(bases, knobs) for _ in range(min(BATCH, left))]
-            self._prefetch(tickets)
-            for ticket in tickets:
-                contender = by_mode[ticket.recipe.precision]
-                assessment = self._assess(contender, ticket)
-                mendable = contender.state in ("failed", "given-up") and contender.trial
-                if (
-                    mendable
-                    and not assessment.failed
-                    and not self._is_rejected(contender, ticket.recipe)
-                ):
-                    self._adopt(contender, assessment)
+    def run(self, on_new_winner: Callable[[], None] = lambda: None) -> None:
+        """The callback hears of each winner that the search goes on from, and of its withdrawal."""
+        tester, ranking = self.tester, self.ranking
+        seed = tester.seed(SeedFor.SEARCH)
+        tester.fit_in_memory(seed)
+        while not self.hopeless:
+            try:
+                # Train fp32, and find what a step of each candidate costs.
+                tester.reference_run(seed)
+                ranking.line_up()
+                hopefuls, to_explore = ranking.hopefuls(), self.executor.method.trials
+                trials = CandidateTrials(tester, self._open_study())
+                trials.prefetch([c.recipe for c in hopefuls if not c.is_baseline])
+                logger.info("worth trying: %s", ", ".join(map(str, hopefuls)) or "nothing")
 
-    def _repair(self, contender: Contender) -> None:
-        """Try the remedies, then let the sampler turn the knobs that can reach the fault."""
-        base, knobs = contender.recipe, contender.diagnosis.knobs
-        remedies = list(contender.diagnosis.remedies)
-        suspects = [module for remedy in remedies for module in remedy.keep_fp32]
-        while contender.trials < MOST_TRIALS_PER_MODE:
-            remedies = [
-                remedy
-                for remedy in remedies
-                if is_allowed(self._lab, remedy, base) and not self._is_rejected(contender, remedy)
-            ]
-            dials = open_knobs(self._lab, knobs)
-            if remedies:
-                tickets = [self._study.enqueue(remedies.pop(0), self._assessor.reference)]
-            elif set(dials) - {"keep_fp32"}:
-                tickets = [
-                    self._study.explore({base.precision: base}, dials, suspects)
-                    for _ in range(BATCH)
-                ]
-            else:
-                break
-            self._prefetch(tickets)
-            contender.trials += len(tickets)
-            assessments = [self._assess(contender, ticket) for ticket in tickets]
-            if passing := [assessment for assessment in assessments if not assessment.failed]:
-                self._adopt(contender, min(passing, key=lambda found: self._changes(found.recipe)))
-                return
-            for assessment in assessments:
-                self._note_failure(contender, assessment.recipe, assessment.run)
-                # Curing one fault may uncover the next, whose remedy builds on this recipe.
-                remedies[:0] = assessment.diagnosis.remedies
-            nearest = min(assessments, key=_distance_from_passing)
-            if contender.trial is None or _distance_from_passing(nearest) < _distance_from_passing(
-                contender.trial
-            ):
-                contender.trial, contender.recipe = nearest, nearest.recipe
-                contender.reason = nearest.verdict.reason
-        contender.state = "given-up"
+                while True:
+                    # The mildest first, each to its end, so that a run cut short has an answer.
+                    candidate = ranking.mildest_challenger()
+                    if candidate is None and to_explore:
+                        self._report_winner(on_new_winner)
+                        trials.explore(hopefuls, to_explore)
+                        to_explore = 0
+                        continue
+                    # With no challenger left, the leader still has to be confirmed if it is fp32.
+                    candidate = candidate or ranking.leader()
+                    if candidate is None or candidate.state is State.CONFIRMED:
+                        self.winner = candidate
+                        logger.info("the answer is %s", candidate or "that nothing passes")
+                        return
 
-    def _simplify(self, contender: Contender) -> None:
-        """Undo each change that the pass does not need."""
-        plain = self._assessor.reference.in_mode(contender.mode)
-        for knob in contender.recipe.changes(self._assessor.reference):
-            simpler = contender.recipe.replace(**{knob: getattr(plain, knob)})
-            if not self._is_rejected(contender, simpler):
-                assessment = self._try(contender, simpler)
-                if assessment.failed:
-                    contender.rejected.add(self._essence(simpler))
-                else:
-                    self._adopt(contender, assessment)
+                    self._report_winner(on_new_winner)
+                    if candidate.state is State.UNTRIED:
+                        trials.try_as_it_is(candidate)
+                    elif candidate.state is State.FAILED:
+                        trials.repair(candidate)
+                    else:
+                        trials.simplify(candidate)
+                        trials.confirm(candidate)
+                    logger.info("%s: %s", candidate, candidate.state.value)
 
-    def _confirm(self, contender: Contender) -> None:
-        """Pass as the recipe will be saved, then soak on another seed."""
-        assessor, trial = self._assessor, contender.trial
-        assert trial is not None
-        assessor.steps_ahead = 2 * self._lab.method.steps
-        confirmation, seed = trial, trial.run.seed
-        if self._needs_fresh_seed(trial):
-            seed = assessor.seed(SeedFor.CONFIRMATION) + len(contender.seeds)
-        is_reference = assessor.is_reference(contender.recipe, contender.performance)
-        if trial.verdict.status == "passed" and not is_reference:
-            steps = assessor.full_length(contender.recipe)
-            if (seed, contender.recipe) != (trial.run.seed, trial.recipe):
-                confirmation = assessor.assess(contender.recipe, seed, steps)
-            # The saved recipe must be the one that was tested, starting scale and all.
-            while not confirmation.failed:
-                contender.recipe = self._settled(confirmation)
-                if contender.recipe == confirmation.recipe:
-                    break
-                confirmation = assessor.assess(contender.recipe, seed, steps)
-        if confirmation.failed:
-            contender.seeds.append(seed)
-            contender.trial = confirmation
-            self._fail(contender, confirmation.run, confirmation.verdict.reason)
-            if len(contender.seeds) >= _MOST_CONFIRMATIONS:
-                contender.state = "given-up"
-            return
-        assessor.steps_ahead = 0
-        soak = assessor.soak(contender.recipe)
-        if soak.diagnosis and soak.diagnosis.is_divergence:
-            assessor.require_stable_reference(contender.mode, soak.seed)
-        if soak.fault or soak.diagnosis:
-            self._fail(contender, soak, soak.fault.summary if soak.fault else "diverges")
-        else:
-            contender.state, contender.confirmation, contender.soak = (
-                "confirmed",
-                confirmation,
-                soak,
-            )
+                    # A repair costs speed, and a winner's speed is measured with more care.
+                    if candidate.confirmation:
+                        ranking.rate(candidate, final=True)
+                        self.winner = ranking.best_proven()
+                    elif candidate.state is State.PASSED and (
+                        candidate.changes or candidate.performance is None
+                    ):
+                        ranking.rate(candidate)
 
-    def _needs_fresh_seed(self, trial: Assessment) -> bool:
-        """One seed will do where the same step vouches for the recipe, and nothing was fitted."""
-        recipe = trial.recipe
-        fitted = recipe.in_mode(Mode.FP32) != self._assessor.reference
-        return recipe.precision.half_optimizer or fitted or not same_step_speaks(trial.run)
+            except ReferenceFailure as failure:
+                # fp32 fails too, so nothing so far counts. Find stable settings, and start over.
+                logger.info("fp32 itself fails on seed %d", failure.plan.seed)
+                self.reference_failures.append(failure)
+                self.winner = None
+                self._report_winner(on_new_winner)
+                mendable = (
+                    failure.diagnosis.knobs and len(self.reference_failures) <= _MOST_RESTARTS
+                )
+                stable = mendable and stabilise(tester, self._open_study(), self.reference_failures)
+                if stable:
+                    logger.info("the reference is now %s", stable.label(tester.reference))
+                    tester.reference, ranking.candidates = stable, []
+                self.hopeless = not stable
 
-    def _try(self, contender: Contender, recipe: Recipe) -> Assessment:
-        return self._assess(contender, self._study.enqueue(recipe, self._assessor.reference))
+    @property
+    def candidates(self) -> list[Candidate]:
+        return self.ranking.candidates
 
-    def _assess(self, contender: Contender, ticket: Ticket) -> Assessment:
-        assessor, recipe = self._assessor, ticket.recipe
-        seed = assessor.seed(SeedFor.SEARCH)
-        if assessor.is_reference(recipe, contender.performance):
-            assessment = assessor.assess_reference(seed)
-        else:
-            assessment = assessor.assess(recipe, seed)
-        for seen in contender.seeds:
-            if not assessment.failed:
-                assessment = assessor.assess(recipe, seen, assessor.full_length(recipe))
-        self._study.tell(
-            ticket,
-            assessment.verdict,
-            cost=contender.rank + self._changes(recipe) / 10,
-            pruned=assessment.failed and assessment.run.steps < self._lab.method.steps,
-        )
-        return assessment
+    @property
+    def reference_findings(self) -> list[Finding]:
+        failures = self.reference_failures
+        telling = failures[-1:] if self.hopeless and len(failures) > 1 else []
+        return [f for failure in (*telling, *failures[:1]) for f in failure.diagnosis.findings]
 
-    def _prefetch(self, tickets: Sequence[Ticket]) -> None:
-        seed = self._assessor.seed(SeedFor.SEARCH)
-        self._lab.prefetch(self._assessor.paired_trial(ticket.recipe, seed) for ticket in tickets)
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """fp32's own first, then the winner's."""
+        candidates = sorted(self.candidates, key=lambda candidate: candidate is not self.winner)
+        found = [*self.reference_findings, *(f for c in candidates for f in c.findings)]
+        return tuple(dict.fromkeys(found))
 
-    def _adopt(self, contender: Contender, assessment: Assessment) -> None:
-        contender.trial, contender.recipe = assessment, assessment.recipe
-        if assessment.failed:
-            self._fail(contender, assessment.run, assessment.verdict.reason)
-            return
-        contender.recipe = self._settled(assessment)
-        contender.state, contender.changes = "passed", self._changes(assessment.recipe)
+    def _report_winner(self, on_new_winner: Callable[[], None]) -> None:
+        if self.winner is not self._reported:
+            self._reported = self.winner
+            on_new_winner()
 
-    def _fail(self, contender: Contender, run: Run, reason: str) -> None:
-        contender.state, contender.reason = "failed", reason
-        contender.diagnosis = run.diagnosis or Diagnosis()
-        contender.first_failure = contender.first_failure or run
-        self._note_failure(contender, contender.recipe, run)
-
-    def _note_failure(self, contender: Contender, recipe: Recipe, run: Run) -> None:
-        contender.rejected.add(self._essence(recipe))
-        diagnosis = run.diagnosis or Diagnosis()
-        for finding in diagnosis.findings:
-            if finding.cause in _FATAL_CAUSES:
-                raise ReferenceFailure(self._assessor.fp32_trial(run.seed).plan, run)
-            places = [(known.cause, known.phase, known.module) for known in contender.findings]
-            if (finding.cause, finding.phase, finding.module) not in places:
-                contender.findings.append(finding)
-        for knob in diagnosis.knobs:
-            contender.motives.setdefault(knob, diagnosis.findings[0])
-
-    def _settled(self, assessment: Assessment) -> Recipe:
-        """The recipe with a starting scale that needs no skips, and a notch to spare."""
-        recipe = assessment.recipe
-        skipped = [run.lowest_scale or 1.0 for run in assessment.runs if run.skips]
-        if not skipped or not recipe.loss_scale or "loss_scale" in self._lab.method.pin:
-            return recipe
-        floor = min(1.0, recipe.loss_scale.init)
-        return recipe.starting_at(max(min(skipped) / 2, floor))
-
-    def _changes(self, recipe: Recipe) -> int:
-        return len(recipe.changes(self._assessor.reference))
-
-    def _essence(self, recipe: Recipe) -> Recipe:
-        """The recipe without what does not count as a change."""
-        changed: list[Knob] = recipe.changes(self._assessor.reference)
-        plain = self._assessor.reference.in_mode(recipe.precision)
-        return plain.replace(**{knob: getattr(recipe, knob) for knob in changed})
-
-    def _is_rejected(self, contender: Contender, recipe: Recipe) -> bool:
-        return self._essence(recipe) in contender.rejected
-
-
-def _distance_from_passing(assessment: Assessment) -> float:
-    return assessment.verdict.excess
+    def _open_study(self) -> Study:
+        if self.study is None:
+            method, supported = self.executor.method, self.executor.hardware.precisions
+            starts = [candidate.start for candidate in self.ranking.hopefuls()]
+            if not self.candidates:  # fp32 failed before anything was ranked
+                modes = [m for m in method.precision or supported if supported[m] != "unavailable"]
+                starts = [start for start in self.ranking.starts() if start.precision in modes]
+            self.study = Study(self._study_path, starts, seed=method.seed, steps=method.steps)
+        return self.study

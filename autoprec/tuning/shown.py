@@ -8,15 +8,15 @@ from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Measure
 from autoprec.core.verdict import Doubt, same_step_speaks
 from autoprec.core.wording import counted, percent, times
-from autoprec.diagnosis.assessor import Assessment
-from autoprec.tuning.contest import Contest
-from autoprec.tuning.ranking import Contender
+from autoprec.evaluation.tester import RecipeResult
+from autoprec.tuning.candidate import Candidate
+from autoprec.tuning.search import Search
 
 
-def what_was_shown(contest: Contest, winner: Contender) -> tuple[str, ...]:
+def what_was_shown(search: Search, winner: Candidate) -> tuple[str, ...]:
     assert winner.confirmation is not None
     assert winner.soak is not None
-    confirmation, soak, lab = winner.confirmation, winner.soak, contest.lab
+    confirmation, soak, executor = winner.confirmation, winner.soak, search.executor
     run = confirmation.run
     rooms = [room for room in (run.headroom, soak.headroom) if room]
     finite = (
@@ -25,24 +25,26 @@ def what_was_shown(contest: Contest, winner: Contender) -> tuple[str, ...]:
         + (f"; fp16 values stayed {times(min(rooms))} below the limit." if rooms else ".")
     )
     unseen = [*_unseen(confirmation), "longer runs, and batches beyond those used"]
-    if lab.emulated:
-        unseen.insert(0, f"anything on a real {lab.hardware.name} (arithmetic emulated on the CPU)")
+    if executor.emulated:
+        unseen.insert(
+            0, f"anything on a real {executor.hardware.name} (arithmetic emulated on the CPU)"
+        )
     return (
         finite,
         *_same_step(confirmation),
-        *_curve(confirmation, lab.method.tolerance),
+        *_curve(confirmation, executor.method.tolerance),
         *_metric(confirmation),
         f"Not shown: {'; '.join(unseen)}.",
     )
 
 
-def seeds_of(winner: Contender) -> set[int]:
-    assessments = filter(None, (winner.trial, winner.confirmation))
-    seeds = {run.seed for assessment in assessments for run in assessment.runs}
+def seeds_of(winner: Candidate) -> set[int]:
+    results = filter(None, (winner.trial, winner.confirmation))
+    seeds = {run.seed for result in results for run in result.runs}
     return seeds | ({winner.soak.seed} if winner.soak else set())
 
 
-def _same_step(confirmation: Assessment) -> Iterator[str]:
+def _same_step(confirmation: RecipeResult) -> Iterator[str]:
     verdict, (run, reference, _) = confirmation.verdict, confirmation.pair
     if verdict.gradients:
         own, control = verdict.gradients
@@ -63,7 +65,7 @@ def _same_step(confirmation: Assessment) -> Iterator[str]:
         yield f"Each weight matrix moves as far as in fp32, to within {ratio}.{lag}"
 
 
-def _curve(confirmation: Assessment, tolerance: float) -> Iterator[str]:
+def _curve(confirmation: RecipeResult, tolerance: float) -> Iterator[str]:
     verdict, (run, reference, controls) = confirmation.verdict, confirmation.pair
     if not verdict.of(Measure.FINAL_LOSS):
         return
@@ -94,7 +96,7 @@ def _curve(confirmation: Assessment, tolerance: float) -> Iterator[str]:
             yield f"One seed of {seeds} missed ({other.verdict.reason}); the others did not."
 
 
-def _metric(confirmation: Assessment) -> Iterator[str]:
+def _metric(confirmation: RecipeResult) -> Iterator[str]:
     drop, (run, reference, _) = confirmation.verdict.of(Measure.METRIC), confirmation.pair
     if drop is None or run.metric is None or reference.metric is None:
         return
@@ -106,7 +108,7 @@ def _metric(confirmation: Assessment) -> Iterator[str]:
     yield f"{text}."
 
 
-def _unseen(confirmation: Assessment) -> Iterator[str]:
+def _unseen(confirmation: RecipeResult) -> Iterator[str]:
     verdict, run = confirmation.verdict, confirmation.run
     if verdict.comparisons and not verdict.gradients:
         yield "the gradients on the same step, since fp32 gave none to compare with"

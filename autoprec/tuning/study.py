@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,34 +14,32 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import TrialState
 
 from autoprec.core.files import writing
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Knob, LossScale, Recipe
+from autoprec.core.knobs import Effect, LogRange, Modules, ScaleRange, StepRange, Switch
+from autoprec.core.loss_scaling import LossScale
+from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.results import TrialSummary
 from autoprec.core.verdict import Verdict
 
 # Trials are asked for this many at a time whatever the number of workers, and told in order, so
 # that the sampler always sees the same history.
 BATCH = 4
-_RANGES: dict[str, tuple[float, float]] = {
-    "eps": (1e-7, 1e-2),
-    "clip_norm": (0.01, 100.0),
-    "lr_scale": (0.001, 2.0),
-}
 _WORST_FINITE_VIOLATION = 100.0
 
 
 @dataclass(frozen=True)
-class Ticket:
+class PendingTrial:
     trial: optuna.Trial
     recipe: Recipe
 
 
 class Study:
-    def __init__(self, path: Path | None, modes: Sequence[Mode], *, seed: int, steps: int) -> None:
+    def __init__(
+        self, path: Path | None, starts: Sequence[Recipe], *, seed: int, steps: int
+    ) -> None:
         """A resumed run replays its finished trials, so the study always starts empty."""
         self.summaries: list[TrialSummary] = []
         self._path, self._steps = path, steps
-        self._modes = [mode.value for mode in modes]
+        self._variants = [_variant(start) for start in starts]
         with self._quietly():
             storage = None
             if path is not None:
@@ -54,42 +52,42 @@ class Study:
                 storage=storage, sampler=sampler, study_name="autoprec"
             )
 
-    def enqueue(self, recipe: Recipe, start: Recipe) -> Ticket:
+    def enqueue(self, recipe: Recipe, start: Recipe) -> PendingTrial:
         """A trial of exactly this recipe. Its parameters are what differs from `start`."""
-        knobs = recipe.differences(start.in_mode(recipe.precision))
+        changed = recipe.differences(start.in_mode(recipe.precision))
+        knobs = [name for name in changed if KNOBS[name].effect is not Effect.SPEED]
         with self._quietly():
             self._study.enqueue_trial(_parameters(recipe, knobs))
             trial = self._study.ask()
-            if recipe.precision in self._modes:
-                trial.suggest_categorical("precision", self._modes)
+            if _variant(recipe) in self._variants:
+                trial.suggest_categorical("precision", self._variants)
             for knob in knobs:
                 self._suggest(trial, knob, recipe, recipe.keep_fp32)
-        return Ticket(trial, recipe)
+        return PendingTrial(trial, recipe)
 
     def explore(
-        self, bases: Mapping[Mode, Recipe], knobs: Sequence[Knob], suspects: Sequence[str] = ()
-    ) -> Ticket:
-        """Let the sampler choose among these modes, and turn these knobs from their recipes."""
+        self, bases: Sequence[Recipe], knobs: Sequence[str], suspects: Sequence[str] = ()
+    ) -> PendingTrial:
+        """Let the sampler choose among these recipes, and turn these knobs."""
         with self._quietly():
+            recipe = bases[0]
             if len(bases) == 1:
-                self._study.enqueue_trial({"precision": next(iter(bases)).value})
+                self._study.enqueue_trial({"precision": _variant(recipe)})
             trial = self._study.ask()
-            recipe = next(iter(bases.values()))
-            if len(bases) > 1 or recipe.precision in self._modes:
-                recipe = bases.get(
-                    Mode(trial.suggest_categorical("precision", self._modes)), recipe
-                )
+            if len(bases) > 1 or _variant(recipe) in self._variants:
+                chosen = trial.suggest_categorical("precision", self._variants)
+                recipe = next((base for base in bases if _variant(base) == chosen), recipe)
             for knob in knobs:
-                if knob == "loss_scale" and recipe.precision.half != "fp16":
+                if not KNOBS[knob].applies(recipe.precision):
                     continue
                 if len(knobs) == 1 or trial.suggest_categorical(f"change {knob}", [False, True]):
                     recipe = recipe.replace(**{knob: self._suggest(trial, knob, recipe, suspects)})
-        return Ticket(trial, recipe)
+        return PendingTrial(trial, recipe)
 
-    def tell(self, ticket: Ticket, verdict: Verdict, *, cost: float, pruned: bool) -> None:
-        trial = ticket.trial
+    def tell(self, pending: PendingTrial, verdict: Verdict, *, cost: float, pruned: bool) -> None:
+        trial = pending.trial
         with self._quietly():
-            trial.set_user_attr("recipe", ticket.recipe.to_dict())
+            trial.set_user_attr("recipe", pending.recipe.to_dict())
             trial.set_user_attr("verdict", f"{verdict.status}: {verdict.reason}")
             # Finite even for a NaN: Optuna learns nothing from a trial that it is told failed.
             trial.set_constraint("verdict", _violation(verdict))
@@ -100,7 +98,7 @@ class Study:
         self.summaries.append(
             TrialSummary(
                 number=trial.number,
-                recipe=ticket.recipe,
+                recipe=pending.recipe,
                 status=verdict.status,
                 reason=verdict.reason,
                 gap=verdict.gap,
@@ -108,21 +106,23 @@ class Study:
         )
 
     def _suggest(
-        self, trial: optuna.Trial, knob: Knob, recipe: Recipe, modules: Sequence[str]
+        self, trial: optuna.Trial, knob: str, recipe: Recipe, modules: Sequence[str]
     ) -> Any:
-        if knob == "keep_fp32":
-            chosen = [m for m in modules if trial.suggest_categorical(f"fp32 {m}", [False, True])]
-            return tuple(dict.fromkeys([*recipe.keep_fp32, *chosen]))
-        if knob == "loss_scale":
-            return LossScale(
-                init=2.0 ** trial.suggest_int("log2 loss_scale", -12, 48),
-                growth_interval=trial.suggest_categorical("growth_interval", [100, 500, 2000]) or 1,
-            )
-        if knob == "warmup_steps":
-            return trial.suggest_int(knob, 2, self._steps // 3)
-        if knob == "amsgrad":
-            return trial.suggest_categorical(knob, [False, True])
-        return float(f"{trial.suggest_float(knob, *_RANGES[knob], log=True):.2g}")
+        match KNOBS[knob].values:
+            case Modules():
+                kept = [m for m in modules if trial.suggest_categorical(f"fp32 {m}", [False, True])]
+                return tuple(dict.fromkeys([*getattr(recipe, knob), *kept]))
+            case ScaleRange(exponents, intervals):
+                return LossScale(
+                    init=2.0 ** trial.suggest_int(f"log2 {knob}", *exponents),
+                    growth_interval=trial.suggest_categorical("growth_interval", intervals) or 1,
+                )
+            case StepRange(low):
+                return trial.suggest_int(knob, low, self._steps // 3)
+            case Switch():
+                return trial.suggest_categorical(knob, [False, True])
+            case LogRange(low, high):
+                return float(f"{trial.suggest_float(knob, low, high, log=True):.2g}")
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -136,16 +136,21 @@ class Study:
             optuna.logging.set_verbosity(verbosity)
 
 
-def _parameters(recipe: Recipe, knobs: Sequence[Knob]) -> dict[str, Any]:
-    parameters: dict[str, Any] = {"precision": recipe.precision.value}
+def _variant(recipe: Recipe) -> str:
+    return recipe.variant.label(Recipe())
+
+
+def _parameters(recipe: Recipe, knobs: Sequence[str]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {"precision": _variant(recipe)}
     for knob in knobs:
-        if knob == "keep_fp32":
-            parameters |= {f"fp32 {module}": True for module in recipe.keep_fp32}
-        elif knob == "loss_scale" and recipe.loss_scale:
-            parameters["log2 loss_scale"] = round(math.log2(recipe.loss_scale.init))
-            parameters["growth_interval"] = recipe.loss_scale.growth_interval
-        elif getattr(recipe, knob) is not None:
-            parameters[knob] = getattr(recipe, knob)
+        value = getattr(recipe, knob)
+        if isinstance(KNOBS[knob].values, Modules):
+            parameters |= {f"fp32 {module}": True for module in value}
+        elif isinstance(value, LossScale):
+            parameters[f"log2 {knob}"] = round(math.log2(value.init))
+            parameters["growth_interval"] = value.growth_interval
+        elif value is not None:
+            parameters[knob] = value
     return parameters
 
 

@@ -1,4 +1,4 @@
-"""`tune`: hold the contest, say how it went, and save the baseline."""
+"""`tune`: run the search, say how it went, and save the baseline."""
 
 import os
 from collections.abc import Callable
@@ -14,12 +14,18 @@ from autoprec.core.options import Options
 from autoprec.core.progress import Progress
 from autoprec.core.results import Curves, TuneResult
 from autoprec.core.suite import REPORTS
-from autoprec.diagnosis.assessor import evidence_of
-from autoprec.trials.lab import Source, name_of, open_lab, require_files, resolve_target
-from autoprec.tuning import account
-from autoprec.tuning.contest import Contest
+from autoprec.evaluation.tester import evidence_of
+from autoprec.execution.executor import (
+    Source,
+    name_of,
+    open_executor,
+    require_files,
+    resolve_target,
+)
+from autoprec.tuning import outcome
 from autoprec.tuning.folder import Folder, claim, differences
 from autoprec.tuning.rows import rows
+from autoprec.tuning.search import Search
 from autoprec.tuning.shown import seeds_of, what_was_shown
 
 OUT_OF_TIME = "The budget ran out before a recipe was confirmed, so no baseline was saved."
@@ -50,18 +56,18 @@ def tune(
         if (path := path_for(target)) and os.path.lexists(path):
             require_files(source, options)
             folder = stack.enter_context(claim(path.resolve(), model))
-        lab = stack.enter_context(open_lab(source, options, target, progress))
+        executor = stack.enter_context(open_executor(source, options, target, progress))
         if folder is None:
-            path = path_for(lab.hardware)
+            path = path_for(executor.hardware)
             assert path is not None
             folder = stack.enter_context(claim(path.resolve(), model))
 
-        lab.resume_from(folder.journal)
-        contest = Contest(lab, folder.study)
+        executor.resume_from(folder.journal)
+        search = Search(executor, folder.study)
 
         def save(*, finished: bool) -> TuneResult:
-            result = _result(contest, name_of(source), folder, finished=finished)
-            baseline = _baseline(contest, result, model, folder)
+            result = _result(search, name_of(source), folder, finished=finished)
+            baseline = _baseline(search, result, model, folder)
             if baseline:
                 replaced = differences(folder.earlier, baseline) if folder.earlier else ()
                 result = result.replace(baseline=shown(folder.baseline), replaced=replaced)
@@ -74,79 +80,79 @@ def tune(
             return result
 
         def save_meanwhile() -> None:
-            if contest.winner is None:
+            if search.winner is None:
                 folder.restore_baseline()
             elif (result := save(finished=False)).recipe:
-                recipe = account.named(result.recipe, options.own_settings)
+                recipe = outcome.named(result.recipe, options.own_settings)
                 progress.tell(
                     f"{recipe} is confirmed, and saved in {result.baseline}. The search goes on."
                 )
 
         try:
-            finished = _hold(contest, save_meanwhile)
+            finished = _run(search, save_meanwhile)
         except AutoprecError:
-            lab.journal.forget_accidents()
+            executor.journal.forget_accidents()
             with suppress(AutoprecError):  # the first error is the one to report
                 folder.restore_baseline()
             raise
-        lab.journal.flush()
+        executor.journal.flush()
         result = save(finished=finished)
         if finished:
-            lab.journal.discard()
+            executor.journal.discard()
         return result
 
 
-def _hold(contest: Contest, on_new_winner: Callable[[], None]) -> bool:
+def _run(search: Search, on_new_winner: Callable[[], None]) -> bool:
     """Whether it finished within the budget."""
-    progress = contest.lab.progress
+    progress = search.executor.progress
     with suppress(OutOfTime):
-        contest.rank_early()
-        if slower := account.slower_than_fp32(contest, contest.contenders):
+        search.ranking.line_up_early()
+        if slower := outcome.slower_than_fp32(search, search.candidates):
             progress.tell(slower)
-        progress.show_speeds(rows(contest))
-        contest.run(on_new_winner)
+        progress.show_speeds(rows(search))
+        search.run(on_new_winner)
         return True
     return False
 
 
-def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> TuneResult:
-    lab, winner = contest.lab, contest.winner
+def _result(search: Search, model: str, folder: Folder, *, finished: bool) -> TuneResult:
+    executor, winner = search.executor, search.winner
     status: Literal["recommended", "none", "inconclusive"]
     if not finished and winner is None:
         status, summary = "inconclusive", f"{OUT_OF_TIME} {CARRY_ON}"
     elif winner is None or winner.confirmation is None:
-        status, summary = "none", account.refusal(contest)
+        status, summary = "none", outcome.refusal(search)
     elif winner.confirmation.verdict.status == "inconclusive":
-        status, summary = "inconclusive", account.doubt(winner)
+        status, summary = "inconclusive", outcome.doubt(winner)
     else:
-        status, summary = "recommended", account.recommendation(contest, winner)
+        status, summary = "recommended", outcome.recommendation(search, winner)
         summary += "" if finished else f" {UNFINISHED} {CARRY_ON}"
 
-    notes = account.notes(contest)
+    notes = outcome.notes(search)
     if folder.earlier and status != "recommended":
         notes += (f"The earlier baseline, {shown(folder.baseline)}, is untouched.",)
-    speedups = {c.mode: c.performance and c.performance.speedup for c in contest.contenders}
-    trials = contest.study.summaries if contest.study else []
+    speedups = {c.start.variant: c.performance and c.performance.speedup for c in search.candidates}
+    trials = search.study.summaries if search.study else []
     result = TuneResult(
         status=status,
         summary=summary,
         model=model,
         report=shown(folder.report),
-        study=shown(folder.study) if contest.study else None,
-        speed_source="estimated" if lab.emulated else "measured",
-        numerics=lab.numerics,
-        training_steps=lab.passes,
-        hardware=lab.hardware,
-        options=lab.method,
-        candidates=rows(contest),
-        findings=contest.findings,
+        study=shown(folder.study) if search.study else None,
+        speed_source="estimated" if executor.emulated else "measured",
+        numerics=executor.numerics,
+        training_steps=executor.passes,
+        hardware=executor.hardware,
+        options=executor.method,
+        candidates=rows(search),
+        findings=search.findings,
         notes=notes,
-        trials=tuple(t.replace(speedup=speedups.get(t.recipe.precision)) for t in trials),
-        curves=_curves(contest),
+        trials=tuple(t.replace(speedup=speedups.get(t.recipe.variant)) for t in trials),
+        curves=_curves(search),
     )
     if not (winner and winner.confirmation and winner.soak and winner.performance):
         return result
-    result = result.replace(shown=what_was_shown(contest, winner))
+    result = result.replace(shown=what_was_shown(search, winner))
     if status != "recommended":
         return result
     seeds = len(seeds_of(winner))
@@ -154,34 +160,34 @@ def _result(contest: Contest, model: str, folder: Folder, *, finished: bool) -> 
         recipe=winner.recipe,
         speedup=winner.performance.speedup,
         evidence=evidence_of(winner.confirmation, winner.soak, winner.performance, seeds),
-        changes=account.changes(contest, winner),
+        changes=outcome.changes(search, winner),
     )
 
 
-def _curves(contest: Contest) -> Curves:
-    winner = contest.winner
+def _curves(search: Search) -> Curves:
+    winner = search.winner
     if winner and winner.confirmation:
         run, reference, controls = winner.confirmation.pair
         return Curves(reference=reference, candidate=run, controls=controls, soak=winner.soak)
-    if pairs := [contender.trial.pair for contender in contest.contenders if contender.trial]:
+    if pairs := [candidate.trial.pair for candidate in search.candidates if candidate.trial]:
         run, reference, controls = max(pairs, key=lambda pair: pair.run.steps)  # got furthest
         return Curves(reference=reference, candidate=run, controls=controls)
-    return Curves(reference=next((failure.run for failure in contest.reference_failures), None))
+    return Curves(reference=next((failure.run for failure in search.reference_failures), None))
 
 
 def _baseline(
-    contest: Contest, result: TuneResult, model: Path | None, folder: Folder
+    search: Search, result: TuneResult, model: Path | None, folder: Folder
 ) -> Baseline | None:
     if result.recipe is None or result.evidence is None:
         return None
-    method = contest.lab.method
+    method = search.executor.method
     if method.checkpoint:
         method = method.replace(checkpoint=relative(Path(method.checkpoint), folder.path))
     return Baseline(
         format=FORMAT,
         model=relative(model, folder.path) if model else None,
         recipe=result.recipe,
-        reference=contest.assessor.reference,
+        reference=search.tester.reference,
         options=method,
         hardware=result.hardware,
         numerics=result.numerics,
@@ -189,5 +195,5 @@ def _baseline(
         summary=result.summary,
         changes=result.changes,
         candidates=result.candidates,
-        versions=contest.lab.profile.versions,
+        versions=search.executor.profile.versions,
     )

@@ -100,6 +100,11 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and any(p in str(error).lower() for p in phrases)
 
 
+def is_device_error(error: BaseException) -> bool:
+    """After one of these, the process can no longer use its GPU."""
+    return type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without progress bars and logged warnings, for a call that has shown them once already."""

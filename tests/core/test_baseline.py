@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from autoprec.core.baseline import Baseline, Versions, load_baseline, load_recipe, save_baseline
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
+from autoprec.core.loss_scaling import LossScale
 from autoprec.core.modes import Mode
 from autoprec.core.options import Method
-from autoprec.core.recipe import LossScale, Recipe
-from autoprec.core.results import Candidate, Evidence, Performance
+from autoprec.core.recipe import Recipe
+from autoprec.core.results import CandidateRow, Evidence, Performance
 from autoprec.core.version import __version__
 
 COST = Performance(
@@ -45,7 +46,7 @@ BASELINE = Baseline(
         performance=COST,
     ),
     summary="Use fp16-mixed: it passes.",
-    candidates=(Candidate(precision="fp16-mixed", status="recommended", reason=""),),
+    candidates=(CandidateRow(precision="fp16-mixed", status="recommended", reason=""),),
     versions=Versions(python="3.10.4", torch="2.9.0", libraries=("timm==1.0",), autoprec="0.1.0"),
 )
 

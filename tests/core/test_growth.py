@@ -1,10 +1,11 @@
 import pytest
 
+from autoprec.core.formats import FP16
 from autoprec.core.growth import PeakHistory
 
 
 def history(steps, **peak_at):
-    found = PeakHistory()
+    found = PeakHistory(FP16.largest)
     for step in range(1, steps + 1):
         found.record(step, {module: peak(step) for module, peak in peak_at.items()}, {})
     return found
@@ -43,7 +44,7 @@ def test_slow_exponential_growth_is_followed():
     ("depth", "peak"), [(lambda step: 1e4, 1), (lambda step: 2000 + step**2, 16400)]
 )
 def test_negative_values_count_if_they_move_but_not_if_they_are_a_mask(depth, peak):
-    found = PeakHistory()
+    found = PeakHistory(FP16.largest)
     for step in range(1, 121):
         found.record(step, {"a": 1}, {"a": depth(step)})
     assert found.peaks == {"a": peak}

@@ -5,7 +5,7 @@ import pytest
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.modes import Mode
-from autoprec.core.suite import BrokenJob, Job, is_suite, load_suite
+from autoprec.core.suite import BrokenJob, SuiteJob, is_suite, load_suite
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_no_two_jobs_share_a_folder(load):
           - {model: b.py, out: ./same}
         """
     )
-    assert [job.name for job in jobs if isinstance(job, Job)] == [
+    assert [job.name for job in jobs if isinstance(job, SuiteJob)] == [
         "model",
         "text-model",
         "model",

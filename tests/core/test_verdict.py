@@ -2,10 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autoprec.core.findings import Fault
 from autoprec.core.learning import diverged, has_converged, learns
 from autoprec.core.measures import Measure, Pair, gap
 from autoprec.core.recipe import Recipe
-from autoprec.core.runs import Distance, Fault, Movement, Run, SameStep
+from autoprec.core.runs import Distance, Movement, Run, SameStep
 from autoprec.core.verdict import Doubt, Rules, judge
 
 FP32 = [2.0, 1.6, 1.4, 1.2, 1.1, 1.05, 1.0]

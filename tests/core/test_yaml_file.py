@@ -5,8 +5,9 @@ import pytest
 
 from autoprec.core.baseline import load_recipe
 from autoprec.core.errors import AutoprecError
+from autoprec.core.loss_scaling import LossScale
 from autoprec.core.options import Options
-from autoprec.core.recipe import LossScale, Recipe
+from autoprec.core.recipe import Recipe
 from autoprec.core.yaml_file import MAX_BYTES, YamlFile
 
 CLEAN = """\

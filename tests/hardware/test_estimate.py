@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 import autoprec
-from autoprec.core.census import Census, Kernel, Size
 from autoprec.core.modes import Mode
+from autoprec.core.op_counts import Kernel, OpCounts, Size
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.hardware.catalogue import all_gpus, find_gpu
 from autoprec.hardware.estimate import estimate
-from autoprec.instruments.census import count_step
+from autoprec.instruments.op_counts import count_step
 
 GIB = 2**30
 T4 = find_gpu("t4")
@@ -44,12 +44,12 @@ def counted_mlp(mode, width, *, tf32):
 
 
 def mlp_on(gpu, mode, *, width, batch):
-    census = counted_mlp(mode, width, tf32=gpu.tf32_tflops is not None)
-    return estimate(census.at_batch_size(batch), gpu)
+    counts = counted_mlp(mode, width, tf32=gpu.tf32_tflops is not None)
+    return estimate(counts.at_batch_size(batch), gpu)
 
 
 def census_of(*kernels, live=()):
-    return Census(batch_size=10, kernels=kernels, live_bytes=live)
+    return OpCounts(batch_size=10, kernels=kernels, live_bytes=live)
 
 
 @pytest.mark.parametrize(
@@ -110,12 +110,12 @@ def test_waiting_for_a_result_stops_the_host_from_working_ahead():
 
 def test_the_largest_batch_fits_and_the_next_does_not():
     # The update is the peak at this batch size, but the activations set the limit.
-    census = census_of(live=(Size(8 * GIB, 0), Size(4 * GIB, GIB)))
-    found = estimate(census, T4)
+    counts = census_of(live=(Size(8 * GIB, 0), Size(4 * GIB, GIB)))
+    found = estimate(counts, T4)
     assert (found.fits, found.memory_bytes) == (True, 8 * GIB)
     assert 80 < found.largest_batch < 110
-    assert estimate(census.at_batch_size(found.largest_batch), T4).fits
-    assert not estimate(census.at_batch_size(found.largest_batch + 1), T4).fits
+    assert estimate(counts.at_batch_size(found.largest_batch), T4).fits
+    assert not estimate(counts.at_batch_size(found.largest_batch + 1), T4).fits
 
 
 @pytest.mark.parametrize("live", [Size(16 * GIB, 1), Size(GIB, 200 * GIB)])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autoprec
-from autoprec.trials import process
+from autoprec.execution import process
 from tests.processes.support import QUICK_FLAGS, outcome, stalled_worker, stalling, tune
 
 FAILS_UNDER_AUTOCAST = """

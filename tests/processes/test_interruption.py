@@ -11,7 +11,7 @@ import pytest
 
 from autoprec.core.errors import OutOfTime
 from autoprec.core.progress import Progress
-from autoprec.trials.journal import Journal
+from autoprec.execution.journal import Journal
 from tests.processes.support import (
     QUICK_FLAGS,
     assert_all_end,

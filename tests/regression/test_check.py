@@ -11,7 +11,7 @@ from autoprec.core.baseline import load_baseline, save_baseline
 from autoprec.core.measures import Pair
 from autoprec.core.runs import Run
 from autoprec.core.verdict import Verdict
-from autoprec.diagnosis.assessor import Assessment
+from autoprec.evaluation.tester import RecipeResult
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.regression.gates import Gates, Observed
 from benchmarks.edits import HARMLESS, REGRESSIONS, reseeded
@@ -117,7 +117,7 @@ def test_a_verdict_that_fails_without_a_gap_still_fails_the_gate(checkout):
     baseline = load_baseline(checkout("digits_cnn"))
     run = Run(recipe=baseline.recipe, seed=0)
     verdict = Verdict(status="failed", reason="fp32 hardly learns with equal settings")
-    now = Observed(paired=Assessment(baseline.recipe, verdict, Pair(run, run)), soak=run)
+    now = Observed(paired=RecipeResult(baseline.recipe, verdict, Pair(run, run)), soak=run)
     statuses = {row.name: row.status for row in Gates("", baseline, now, against_saved=True)}
     assert statuses["gap"] == "failed"
 

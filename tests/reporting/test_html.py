@@ -9,11 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoprec.core.devices import Hardware
-from autoprec.core.findings import Finding
+from autoprec.core.findings import Fault, Finding
 from autoprec.core.options import Method
 from autoprec.core.recipe import Recipe
-from autoprec.core.results import Candidate, Curves, Evidence, Performance, TrialSummary, TuneResult
-from autoprec.core.runs import Fault, Run
+from autoprec.core.results import (
+    CandidateRow,
+    Curves,
+    Evidence,
+    Performance,
+    TrialSummary,
+    TuneResult,
+)
+from autoprec.core.runs import Run
 from autoprec.reporting.html import report_html
 from autoprec.reporting.snippets import FRAMEWORKS, snippet
 
@@ -45,7 +52,7 @@ RESULT = TuneResult(
     hardware=Hardware(name="Tesla T4", kind="cuda", label="t4", precisions={}),
     options=Method(),
     candidates=(
-        Candidate(
+        CandidateRow(
             precision="fp16", status="recommended", reason="", performance=COST, gap=0, headroom=20
         ),
     ),

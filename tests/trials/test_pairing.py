@@ -9,13 +9,14 @@ from autoprec import Recipe, Workload
 from autoprec.core.measures import gap
 from autoprec.core.options import Method
 from autoprec.diagnosis.trial import Trial
+from autoprec.execution.worker import Worker
 from autoprec.hardware.catalogue import find_gpu
-from autoprec.trials.bench import Bench
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.loop import ModelFileLoop
 from autoprec.trials.plan import Plan
-from autoprec.trials.runner import Runner
-from autoprec.trials.task import Setup
+from autoprec.trials.recorder import RunRecorder
+from autoprec.trials.setup import Setup
 from autoprec.trials.timing import ratio_with_interval
-from autoprec.trials.worker import Worker
 
 
 @pytest.fixture
@@ -133,10 +134,11 @@ def test_a_step_waits_for_the_device_once(mode, soak, monkeypatch):
     )
     recipe = Recipe(precision=mode, clip_norm=1.0)
     recipe = recipe.starting_at(8.0) if recipe.loss_scale else recipe
-    bench = Bench(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
-    with bench.lifetime:
+    context = WorkerContext(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
+    with context.lifetime:
         plan = Plan(recipe=recipe, seed=0, steps=6, soak=soak)
-        runner = Runner(bench.trainee(recipe, 0), plan, 1, lambda _: None)
+        built = context.build(recipe, 0)
+        loop = ModelFileLoop(built, RunRecorder(built.precision, plan))
         syncs, tolist = Syncs(), torch.Tensor.tolist
 
         def counted_tolist(tensor):
@@ -146,9 +148,9 @@ def test_a_step_waits_for_the_device_once(mode, soak, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "tolist", counted_tolist)
         with syncs:
             for _ in range(4):
-                runner.take_step()
+                loop.take_step()
     assert syncs.count == 4
-    assert (runner.run.peak is not None) == (mode != "fp32")
+    assert (loop.recorder.run.peak is not None) == (mode != "fp32")
 
 
 def test_the_interval_of_a_ratio():

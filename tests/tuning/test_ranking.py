@@ -1,9 +1,10 @@
 from autoprec import Recipe
 from autoprec.core.results import Performance
-from autoprec.tuning.ranking import Contender, best
+from autoprec.tuning.candidate import Candidate, State
+from autoprec.tuning.ranking import best
 
 
-def contender(mode, speedup, interval=None, memory=100, fits=True, **state):
+def candidate(mode, speedup, interval=None, memory=100, fits=True, **state):
     performance = Performance(
         speed_source="measured",
         step_ms=10 / speedup,
@@ -14,35 +15,35 @@ def contender(mode, speedup, interval=None, memory=100, fits=True, **state):
         reduced_share=1,
         fits=fits,
     )
-    return Contender(Recipe(precision=mode), performance=performance, **state)
+    return Candidate(Recipe(precision=mode), performance=performance, **state)
 
 
-def winner(*contenders, objective="speed"):
-    return best(contenders, objective).mode
+def winner(*candidates, objective="speed"):
+    return best(candidates, objective).mode
 
 
 def test_fp32_wins_unless_it_is_clearly_beaten():
-    fp32 = contender("fp32", 1.0)
-    assert winner(fp32, contender("bf16-mixed", 1.04)) == "fp32"
-    assert winner(fp32, contender("bf16-mixed", 1.2, (0.95, 1.5))) == "fp32"
-    assert winner(fp32, contender("bf16-mixed", 1.2, (1.1, 1.3))) == "bf16-mixed"
+    fp32 = candidate("fp32", 1.0)
+    assert winner(fp32, candidate("bf16-mixed", 1.04)) == "fp32"
+    assert winner(fp32, candidate("bf16-mixed", 1.2, (0.95, 1.5))) == "fp32"
+    assert winner(fp32, candidate("bf16-mixed", 1.2, (1.1, 1.3))) == "bf16-mixed"
 
 
 def test_within_noise_the_fewest_changes_win_then_the_mildest_mode():
     assert (
-        winner(contender("bf16-mixed", 2.0, changes=1), contender("fp16-true", 1.95)) == "fp16-true"
+        winner(candidate("bf16-mixed", 2.0, changes=1), candidate("fp16-true", 1.95)) == "fp16-true"
     )
-    assert winner(contender("fp16-true", 2.0), contender("bf16-mixed", 1.95)) == "bf16-mixed"
+    assert winner(candidate("fp16-true", 2.0), candidate("bf16-mixed", 1.95)) == "bf16-mixed"
 
 
 def test_the_memory_objective_ignores_speed():
-    modes = [contender("fp32", 1.0), contender("bf16-true", 0.2, memory=50)]
+    modes = [candidate("fp32", 1.0), candidate("bf16-true", 0.2, memory=50)]
     assert winner(*modes, objective="memory") == "bf16-true"
 
 
 def test_a_mode_that_does_not_fit_loses_to_one_that_does():
-    assert winner(contender("fp32", 1.0, fits=False), contender("fp16-mixed", 0.9)) == "fp16-mixed"
+    assert winner(candidate("fp32", 1.0, fits=False), candidate("fp16-mixed", 0.9)) == "fp16-mixed"
 
 
 def test_modes_that_were_given_up_are_out():
-    assert best([contender("fp16-mixed", 3.0, state="given-up")], "speed") is None
+    assert best([candidate("fp16-mixed", 3.0, state=State.GIVEN_UP)], "speed") is None

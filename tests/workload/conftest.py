@@ -7,13 +7,13 @@ import torch
 import autoprec
 from autoprec.core.options import Method
 from autoprec.training.layout import allow_tf32
-from autoprec.trials.bench import Bench
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.loop import run_plan
 from autoprec.trials.plan import Plan
 from autoprec.trials.profile import Inspect
-from autoprec.trials.runner import carried_out
-from autoprec.trials.task import Setup
-from autoprec.workload.job import Job
+from autoprec.trials.setup import Setup
 from autoprec.workload.model_file import import_workload
+from autoprec.workload.resolved import ResolvedWorkload
 
 
 @pytest.fixture
@@ -36,7 +36,9 @@ def job(model_file, like_a_worker):
     """The job of the small model with more code after it, in this process."""
 
     def make(extra="", **method):
-        return Job(import_workload(model_file(extra)), Method(**method), torch.device("cpu"))
+        return ResolvedWorkload(
+            import_workload(model_file(extra)), Method(**method), torch.device("cpu")
+        )
 
     return make
 
@@ -45,18 +47,18 @@ class Trials:
     """What a worker does with a model file, in this process."""
 
     def __init__(self, path, method):
-        self.bench = Bench(Setup(model_path=str(path), method=method, device="cpu"))
+        self.context = WorkerContext(Setup(model_path=str(path), method=method, device="cpu"))
 
     @property
     def notes(self):
-        return "\n".join(Inspect().execute(self.bench).notes)
+        return "\n".join(Inspect().execute(self.context).notes)
 
     def run(self, precision="fp32", seed=0):
         recipe = autoprec.Recipe(precision=precision)
-        plan = Plan(recipe=recipe, seed=seed, steps=self.bench.method.steps)
-        with carried_out(self.bench, plan, lambda runner: None) as runner:
-            self.model = runner.trainee.model
-            return runner.run
+        plan = Plan(recipe=recipe, seed=seed, steps=self.context.method.steps)
+        with run_plan(self.context, plan) as loop:
+            self.model = loop.built.precision.model
+            return loop.recorder.run
 
 
 @pytest.fixture
@@ -65,12 +67,12 @@ def trials(model_file, like_a_worker):
 
     def make(extra="", steps=12, **method):
         made.append(Trials(model_file(extra), Method(steps=steps, **method)))
-        assert made[-1].bench.job  # imported now, before the file is written again
+        assert made[-1].context.workload  # imported now, before the file is written again
         return made[-1]
 
     yield make
     for one in reversed(made):
-        one.bench.lifetime.close()
+        one.context.lifetime.close()
 
 
 @pytest.fixture

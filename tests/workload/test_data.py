@@ -167,7 +167,7 @@ def verdict(run, reference):
 def test_unrepeatable_data_passes_only_while_the_cache_pairs_it(trials, name):
     code = UNREPEATABLE.format(name=name)
     worker, other_worker, short_of_room = trials(code), trials(code), trials(code)
-    short_of_room.bench.job.data._cache_bytes = 10_000
+    short_of_room.context.workload.data._cache_bytes = 10_000
     assert verdict(worker.run(), worker.run()).status == "passed"
     for pair in [(worker.run(), other_worker.run()), (short_of_room.run(), short_of_room.run())]:
         assert verdict(*pair).reason == "runs are not repeatable"

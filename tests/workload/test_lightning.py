@@ -106,7 +106,7 @@ LIKE_THE_TRAINER = {
 def test_a_trial_ends_on_the_weights_that_a_real_trainer_does(trials, body):
     made = trials(module(body, "def train_data(): return loader(5, 1)"))
     made.run()
-    workload = made.bench.job.workload
+    workload = made.context.workload.workload
     torch.manual_seed(0)
     own = workload.build_model()
     trainer = lightning.Trainer(accelerator="cpu", max_steps=12, barebones=True)

@@ -97,7 +97,7 @@ def test_batch_norm_that_train_would_thaw_is_noted(job):
 @pytest.mark.parametrize("built", ["one", "nn.Sequential(one[0], nn.Linear(32, 4))"])
 def test_a_model_that_is_reused_starts_afresh_and_stays_untouched(trials, built):
     made = trials(f"one = build_model()\nbuild_model = lambda: {built}")
-    own = made.bench.job.workload.build_model()[0].weight
+    own = made.context.workload.workload.build_model()[0].weight
     before = own.clone()
     first = made.run()
     made.run("bf16-true")

@@ -22,8 +22,7 @@ class _Line(NamedTuple):
 
 
 def recipe_name(recipe: Recipe, result: TuneResult) -> str:
-    changes = map(recipe.describe, recipe.changes(result.options.own_settings))
-    return " + ".join([recipe.precision, *changes])
+    return recipe.label(result.options.own_settings, " + ")
 
 
 def loss_charts(result: TuneResult) -> Iterator[Chart]:

@@ -96,14 +96,12 @@ def _figures(result: TuneResult) -> list[_Figure]:
 
 
 def _table(result: TuneResult) -> dict[str, Any]:
-    headers, rows = candidate_table(result.candidates)
-    columns = []
-    for header in headers:
-        name, _, source = header.partition("\n")
-        if name.startswith(("grad", "gap", "fp16", "reduced")):  # one name on two lines
-            name = f"{name} {source}"
-            source = "emulated" if result.numerics == "emulated" and "reduced" not in name else ""
-        columns.append((name, source))
+    found, rows = candidate_table(result.candidates)
+    emulated = "emulated" if result.numerics == "emulated" else ""
+    columns = [
+        (column.name.replace("\n", " "), emulated if column.from_trials else column.source)
+        for column in found
+    ]
     statuses = [candidate.status for candidate in result.candidates]
     return {"columns": columns, "rows": list(zip(statuses, rows, strict=True))}
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from autoprec.core.modes import FP16_MAX, FP16_SMALLEST, FP16_SMALLEST_NORMAL
+from autoprec.core.formats import FP16
 from autoprec.core.results import TuneResult
 from autoprec.core.runs import Run
 from autoprec.reporting.html.scales import Scale, linear, logarithmic
@@ -14,9 +14,9 @@ _LONGEST_NAME = 48
 _MOST_ROWS = 24
 _MOST_COLUMNS = 300
 _LIMITS = {
-    FP16_SMALLEST: "smallest fp16",
-    FP16_SMALLEST_NORMAL: "smallest normal",
-    FP16_MAX: "fp16 limit 65,504",
+    FP16.smallest: "smallest fp16",
+    FP16.smallest_normal: "smallest normal",
+    FP16.largest: "fp16 limit 65,504",
 }
 
 
@@ -34,14 +34,14 @@ def ranges_chart(result: TuneResult) -> Chart | None:
     modules = _modules(run)
     values = [value for module in modules for value in (module.low, module.high)]
     # A few values far below fp16's smallest must not squeeze the part that matters.
-    ends = [FP16_SMALLEST / 2, FP16_MAX * 4, *(max(value, 1e-12) for value in values)]
+    ends = [FP16.smallest / 2, FP16.largest * 4, *(max(value, 1e-12) for value in values)]
     axis, named = logarithmic(ends, most_ticks=9), _worth_naming(modules)
     plots = [_rows(named, axis)]
     caption = (
         "Each module's non-zero outputs on the soak's last batch, from the 1st percentile to the "
         "largest. "
     )
-    if run.recipe.precision.half == "fp16":
+    if run.recipe.precision.compute is FP16:
         caption += (
             "The top end also covers the fp16 values seen inside it earlier in the soak. "
             "An fp32 output may lie past the limit without overflowing."
@@ -95,7 +95,7 @@ def _rows(modules: list[_Module], axis: Scale) -> Plot:
     for value, label in _LIMITS.items():
         x = plot.across(value)
         plot.path(f"M{x:.0f} {plot.top - 4}V{plot.bottom}", _line_style(value))
-        plot.text(x, plot.top - 9, label, "middle alarm" if value == FP16_MAX else "middle")
+        plot.text(x, plot.top - 9, label, "middle alarm" if value == FP16.largest else "middle")
     for row, (module, name) in enumerate(zip(modules, names, strict=True)):
         y, start, end = (
             plot.top + _ROW * row + 12,
@@ -129,12 +129,12 @@ def _overview(modules: list[_Module], axis: Scale) -> Plot:
     for value, label in _LIMITS.items():
         y = plot.up(value)
         plot.path(f"M{plot.left} {y:.0f}H{plot.right}", _line_style(value))
-        plot.text(plot.right + 6, y + 4, label, "alarm" if value == FP16_MAX else "")
+        plot.text(plot.right + 6, y + 4, label, "alarm" if value == FP16.largest else "")
     return plot
 
 
 def _line_style(limit: float) -> str:
-    return "limit" if limit == FP16_MAX else "limit faint"
+    return "limit" if limit == FP16.largest else "limit faint"
 
 
 def _shortened(name: str) -> str:

@@ -1,5 +1,6 @@
 """Works out what a recipe needs and fills in a framework's template."""
 
+import inspect
 import re
 from functools import cache
 from typing import Any
@@ -7,12 +8,21 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autoprec.core.errors import AutoprecError, suggestion
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import LossScale, Recipe
+from autoprec.core.loss_scaling import LossScale, next_loss_scale
+from autoprec.core.recipe import Recipe
 
 FRAMEWORKS = ("torch", "lightning", "transformers", "accelerate", "fastai")
 
-_DTYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16", None: "torch.float32"}
+# Any other knob is named in a comment, so that the code never drops one in silence.
+_KNOBS_IN_TEMPLATES = {
+    "keep_fp32",
+    "loss_scale",
+    "eps",
+    "clip_norm",
+    "lr_scale",
+    "warmup_steps",
+    "amsgrad",
+}
 
 
 def snippet(recipe: Recipe, framework: str) -> str:
@@ -23,14 +33,16 @@ def snippet(recipe: Recipe, framework: str) -> str:
             f"choose from {', '.join(FRAMEWORKS)}"
         )
     code = _environment().get_template(f"{framework}.py.jinja").render(_needs(recipe, framework))
+    if left_out := [k for k in recipe.differences(Recipe()) if k not in _KNOBS_IN_TEMPLATES]:
+        code = f"# This code leaves out {', '.join(left_out)}, which autoprec.apply sets.\n{code}"
     return re.sub(r"\n{3,}", "\n\n", code).strip() + "\n"
 
 
 def _needs(recipe: Recipe, framework: str) -> dict[str, Any]:
     mode, scale = recipe.precision, recipe.loss_scale
-    master = mode is Mode.FP16_MASTER
+    master = mode.master_weights
     # GradScaler refuses fp16 gradients, and frameworks offer it only beside fp16 autocast.
-    grad_scaler = mode is Mode.FP16_MIXED and scale is not None
+    grad_scaler = mode.autocasts and mode.compute.needs_scaling and scale is not None
     if framework == "fastai" and scale and not scale.dynamic:
         grad_scaler = False  # fastai builds its own, which is always dynamic
     kept = recipe.keep_fp32 if mode.half else ()
@@ -39,8 +51,9 @@ def _needs(recipe: Recipe, framework: str) -> dict[str, Any]:
     return {
         "recipe": recipe,
         "mode": mode,
-        "dtype": _DTYPES[mode.half],
+        "dtype": f"torch.{mode.compute.dtype}",
         "scale": scale,
+        "next_loss_scale": inspect.getsource(next_loss_scale),
         "clip": recipe.clip_norm,
         "master": master,
         # Users' text reaches the code only as string literals, never as comments.

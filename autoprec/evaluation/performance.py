@@ -1,11 +1,10 @@
 """A recipe's speed and memory: timed on real hardware, estimated for a target."""
 
-from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.core.results import Performance
+from autoprec.execution.executor import Executor
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.hardware.estimate import estimate
-from autoprec.trials.lab import Lab
 from autoprec.trials.timing import Count, Time
 
 # One step is a rough guide, so a mode is dropped at a glance only when it is far behind; further
@@ -13,11 +12,11 @@ from autoprec.trials.timing import Count, Time
 _HOPELESS_SPEEDUP = {"accelerated": 0.33, "unaccelerated": 0.8, "unavailable": 0.8}
 
 
-def estimated(lab: Lab, recipe: Recipe, fp32: Recipe | None, target: str) -> Performance:
+def estimated(executor: Executor, recipe: Recipe, fp32: Recipe | None, target: str) -> Performance:
     gpu = find_gpu(target)
-    census = lab.run(Count(recipe=recipe))
-    own = estimate(census, gpu)
-    other = estimate(lab.run(Count(recipe=fp32)), gpu) if fp32 else None
+    counts = executor.run(Count(recipe=recipe))
+    own = estimate(counts, gpu)
+    other = estimate(executor.run(Count(recipe=fp32)), gpu) if fp32 else None
     return Performance(
         speed_source="estimated",
         step_ms=own.step_ms,
@@ -25,14 +24,14 @@ def estimated(lab: Lab, recipe: Recipe, fp32: Recipe | None, target: str) -> Per
         bound=own.bound,
         memory_bytes=own.memory_bytes,
         memory_source="estimated",
-        reduced_share=census.reduced_share,
+        reduced_share=counts.reduced_share,
         fits=own.fits,
         largest_batch=own.largest_batch,
     )
 
 
 def measured(
-    lab: Lab,
+    executor: Executor,
     recipe: Recipe,
     fp32: Recipe | None,
     *,
@@ -41,12 +40,11 @@ def measured(
     repeat: int = 0,
 ) -> Performance:
     """`fp32` is None where it cannot run. Without `thorough`, a far slower mode is let go early."""
-    is_fp32 = recipe.precision is Mode.FP32
-    support = lab.hardware.precisions[recipe.precision]
-    timing = lab.run(
+    support = executor.hardware.precisions[recipe.precision]
+    timing = executor.run(
         Time(
             recipe=recipe,
-            against=None if is_fp32 else fp32,
+            against=None if recipe.is_baseline else fp32,
             against_split=fp32_split,
             give_up_below=0.0 if thorough else _HOPELESS_SPEEDUP[support],
             repeat=repeat,
@@ -55,7 +53,7 @@ def measured(
     return Performance(
         speed_source="measured",
         step_ms=timing.step_ms,
-        speedup=1.0 if is_fp32 else timing.speedup,
+        speedup=1.0 if recipe.is_baseline else timing.speedup,
         speedup_interval=timing.interval,
         memory_bytes=timing.memory_bytes,
         memory_source="measured" if timing.memory_is_measured else "counted",

@@ -1,11 +1,11 @@
-"""The cheapest set of modules that, kept in fp32, removes a pass's defects."""
+"""The cheapest set of modules that, kept in fp32, removes the faults of a pass."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
 
 from torch import nn
 
-from autoprec.diagnosis.defects import Defect
+from autoprec.diagnosis.culprits import Culprit
 from autoprec.instruments.ops import PRODUCTS
 from autoprec.instruments.tracer import Op
 
@@ -19,13 +19,13 @@ def covers(kept: Iterable[str], module: str) -> bool:
     return any(module == name or module.startswith(f"{name}.") for name in kept)
 
 
-class Cure:
-    """Follows the trace from one defect to the next, instead of trying every module."""
+class Fp32ModuleSearch:
+    """Follows the trace from one culprit to the next, instead of trying every module."""
 
-    def __init__(self, model: nn.Module, defect_with: Callable[[Kept], Defect | None]) -> None:
+    def __init__(self, model: nn.Module, culprit_with: Callable[[Kept], Culprit | None]) -> None:
         self._modules = dict(model.named_modules())
         self._total = sum(p.numel() for p in model.parameters())
-        self._defect_with = cache(defect_with)
+        self._culprit_with = cache(culprit_with)
 
     def share(self, kept: Iterable[str]) -> float:
         """Of the model's parameters, those in these modules."""
@@ -39,33 +39,33 @@ class Cure:
 
     def find(self, start: Kept) -> Kept | None:
         kept = start
-        while defect := self._defect_with(kept):
+        while culprit := self._culprit_with(kept):
             moved_on = (
                 wider
-                for wider in self.options(defect, kept)
-                if self._defect_with.cache_info().misses < _MOST_REPLAYS
-                and ((left := self._defect_with(wider)) is None or left.site != defect.site)
+                for wider in self.options(culprit, kept)
+                if self._culprit_with.cache_info().misses < _MOST_REPLAYS
+                and ((left := self._culprit_with(wider)) is None or left.site != culprit.site)
             )
             if (wider := next(moved_on, None)) is None:
                 return None
             kept = wider
-        # A module that was added for one defect may be redundant after those added later.
+        # A module that was added for one culprit may be redundant after those added later.
         for name in sorted(kept - start, key=lambda name: (-self.share([name]), name)):
-            if self._defect_with(kept - {name}) is None:
+            if self._culprit_with(kept - {name}) is None:
                 kept -= {name}
         return kept
 
-    def options(self, defect: Defect, kept: Kept) -> list[Kept]:
+    def options(self, culprit: Culprit, kept: Kept) -> list[Kept]:
         """The culprit, the modules that feed it, and its parents: the cheapest first."""
-        op = defect.op and (defect.op.forward or defect.op)
-        culprit = {defect.module} if defect.module else set()
+        op = culprit.op and (culprit.op.forward or culprit.op)
+        own = {culprit.module} if culprit.module else set()
         feeders = _feeding_modules(op, kept) if op else []
-        additions = [culprit]
+        additions = [own]
         # Autocast would cast fp32 inputs of a matmul straight back.
         if op and op.name not in (*PRODUCTS, "baddbmm", "_to_copy"):
             additions += [*({name} for name in feeders), set(feeders)]
-        additions += [*(culprit | {name} for name in feeders), culprit | set(feeders)]
-        parts = (defect.module or "").split(".")
+        additions += [*(own | {name} for name in feeders), own | set(feeders)]
+        parts = (culprit.module or "").split(".")
         parents = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
         additions += [{parent} for parent in parents]
         widened = dict.fromkeys(frozenset(self.in_model_order(kept | new)) for new in additions)

@@ -9,9 +9,9 @@ from typing import Any
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import write_atomically, writing
+from autoprec.core.findings import Fault
 from autoprec.core.records import Record
-from autoprec.core.runs import Fault
-from autoprec.trials.sources import digest
+from autoprec.execution.sources import digest
 from autoprec.trials.task import Task
 
 

@@ -13,16 +13,18 @@ import cloudpickle
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
 from autoprec.core.files import shown
+from autoprec.core.findings import Fault
 from autoprec.core.options import Options
 from autoprec.core.progress import Progress
 from autoprec.core.records import Record
 from autoprec.core.results import Numerics
-from autoprec.core.runs import Fault
+from autoprec.execution.journal import Journal
+from autoprec.execution.messages import AccidentError, Watch
+from autoprec.execution.pool import LocalPool, Pool
 from autoprec.hardware.catalogue import find_gpu
-from autoprec.trials.journal import Journal
-from autoprec.trials.pool import LocalPool, Pool
 from autoprec.trials.profile import Inspect
-from autoprec.trials.task import AccidentError, Answer, Setup, Task, Watch
+from autoprec.trials.setup import Setup
+from autoprec.trials.task import Answer, Task
 from autoprec.workload.definition import Workload
 
 Source = Path | Workload
@@ -50,7 +52,7 @@ def require_files(source: Source, options: Options) -> None:
             raise AutoprecError(f"the {kind} {shown(path)} {problem}")
 
 
-class Lab:
+class Executor:
     def __init__(self, pool: Pool, setup: Setup, options: Options, progress: Progress) -> None:
         self.method, self.emulated, self.progress = setup.method, setup.emulated, progress
         self.passes = 0
@@ -160,15 +162,15 @@ def _watch(options: Options, progress: Progress) -> Watch:
 
 
 def accident_in_fp32(fault: Fault) -> AutoprecError:
-    if fault.kind == "exit" and fault.detail and "sys.exit" in fault.detail:
+    if fault.called_exit:
         return AutoprecError(fault.detail)
     return AutoprecError(f"in plain fp32, the model's process {fault.detail}")
 
 
 @contextmanager
-def open_lab(
+def open_executor(
     source: Source, options: Options, emulated: Hardware | None, progress: Progress
-) -> Iterator[Lab]:
+) -> Iterator[Executor]:
     require_files(source, options)
     method = options.method
     if method.checkpoint:
@@ -181,14 +183,14 @@ def open_lab(
     watch = _watch(options, progress)
     pool: Pool
     if options.cluster:
-        from autoprec.trials.cluster import ClusterPool
+        from autoprec.execution.cluster import ClusterPool
 
         progress.stage("waiting for the cluster's workers", 0)
         pool = ClusterPool(options.cluster, setup, options.hang_timeout, watch)
     else:
         pool = LocalPool(setup, options.workers, options.hang_timeout, watch)
     with closing(pool):
-        yield Lab(pool, setup, options, progress)
+        yield Executor(pool, setup, options, progress)
 
 
 def _pickled(workload: Workload) -> bytes:

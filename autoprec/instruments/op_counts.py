@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autoprec.core.census import Census, Kernel, Size
+from autoprec.core.op_counts import Kernel, OpCounts, Size
 from autoprec.instruments.counter import Counter
 from autoprec.instruments.like_cuda import counting_like_cuda
 from autoprec.instruments.live_memory import Block
@@ -26,7 +26,7 @@ def count_step(
     batch_size: int,
     tf32: bool,
     like_cuda: bool,
-) -> Census:
+) -> OpCounts:
     """Run one training step, and describe it as it will be once the optimizer has its state.
 
     `tf32`: the card has TF32, so fp32 work counts as TF32 where torch's switches allow it.
@@ -51,7 +51,7 @@ def count_step(
             counter.phase = "update"
             update()
     state = _state_blocks(counter, optimizer)
-    return Census(
+    return OpCounts(
         batch_size=max(batch_size, 1),
         kernels=_steady_kernels(counter, state),
         live_bytes=counter.memory.peaks(lasting=state),

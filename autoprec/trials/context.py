@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -19,23 +19,24 @@ from autoprec.emulation.cuda_api import redirect_cuda
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.emulation.strict import autocast_ignored
 from autoprec.hardware.probe import probe_device
-from autoprec.instruments.census import count_flops
+from autoprec.instruments.op_counts import count_flops
 from autoprec.instruments.ops import sample_of
 from autoprec.training.layout import Layout, allow_tf32
 from autoprec.training.precision import NoTF32Warning, apply
-from autoprec.trials.task import Setup
-from autoprec.trials.trainee import Trainee
+from autoprec.trials.model_file import BuiltModel
+from autoprec.trials.setup import Setup
+from autoprec.trials.step import ReplayableStep
 from autoprec.workload.batches import copy_to
-from autoprec.workload.job import Job
 from autoprec.workload.model_file import import_workload, unpickle_workload
 from autoprec.workload.randomness import seed_everything
+from autoprec.workload.resolved import ResolvedWorkload
 from autoprec.workload.user_code import UserCodeError, is_out_of_memory, is_user_file
 
 # Below this a forward pass is faster on one thread, and far faster when other cores are busy.
 _FLOPS_WORTH_THREADS = 5e8
 
 
-class Bench:
+class WorkerContext:
     def __init__(self, setup: Setup, report: Callable[[int], None] = lambda passes: None) -> None:
         self.setup, self.method = setup, setup.method
         self.report = report
@@ -60,7 +61,7 @@ class Bench:
         return (self.setup.emulated or self.hardware).precisions[Mode.TF32] != "unavailable"
 
     @cached_property
-    def job(self) -> Job:
+    def workload(self) -> ResolvedWorkload:
         device = self.device  # before the user's code, for which "cuda" must mean this one
         warnings.filterwarnings("ignore", category=NoTF32Warning)
         if self.setup.emulated:
@@ -73,18 +74,20 @@ class Bench:
         else:
             workload = unpickle_workload(self.setup.pickled_workload or b"")
         torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
-        return Job(workload, self.method, device)
+        return ResolvedWorkload(workload, self.method, device)
 
     @cached_property
     def threads(self) -> int:
         """CPU threads for a trial. It depends on the model alone, so that results repeat."""
         share = max(1, torch.get_num_threads() // self.setup.neighbours)
         try:
-            model, _, _ = self.job.build(self.method.seed)
-            batch = copy_to(next(self.job.data.training(self.method.seed)).content, self.device)
+            model, _, _ = self.workload.build(self.method.seed)
+            batch = copy_to(
+                next(self.workload.data.training(self.method.seed)).content, self.device
+            )
             layout = Layout(Recipe(), model)
             layout.install()
-            flops = count_flops(model, lambda: self.job.loss(model, layout.cast(batch)))
+            flops = count_flops(model, lambda: self.workload.loss(model, layout.cast(batch)))
         except UserCodeError as error:
             if not is_out_of_memory(error.__cause__):
                 raise
@@ -106,10 +109,10 @@ class Bench:
     def set_tf32(self, recipe: Recipe, *, strict: bool = False) -> None:
         allow_tf32(matmul=recipe.precision is Mode.TF32, convolution=not strict)
 
-    def trainee(self, recipe: Recipe, seed: int, *, split: int = 1) -> Trainee:
+    def build(self, recipe: Recipe, seed: int, *, split: int = 1) -> BuiltModel:
         """A fresh model under the recipe. `split` trains on each batch in that many pieces."""
         batches = self.load_batches(seed)
-        model, optimizer, schedule = self.job.build(seed)
+        model, optimizer, schedule = self.workload.build(seed)
         fingerprint = _fingerprint(model, batches)
         warmup = min(recipe.warmup_steps, self.method.steps // 3)  # so that trials reach the peak
         precision = apply(
@@ -119,23 +122,27 @@ class Bench:
             scheduler=schedule,
             accumulate=self.method.accumulate,
         )
-        slips = self.job.data.slips
+        slips = self.workload.data.slips
 
         def report(passes: int) -> None:
             # A run that met other batches than its seed first gave is paired with no other run.
-            if self.job.data.slips != slips and (running := reference()):
+            if self.workload.data.slips != slips and (running := reference()):
                 running.fingerprint = secrets.token_hex(8)
             self.report(passes)
 
-        trainee = Trainee(self.job, precision, seed, split, fingerprint, report)
-        reference = weakref.ref(trainee)  # a cycle would keep the model on the device
+        built = BuiltModel(self.workload, precision, seed, split, fingerprint, report)
+        reference = weakref.ref(built)  # a cycle would keep the model on the device
         self.report(0)
-        return trainee
+        return built
+
+    def sample_steps(self, recipe: Recipe, count: int) -> Sequence[ReplayableStep]:
+        """Training steps of a fresh model, to count and to time."""
+        return self.build(recipe, self.method.seed).first_training_steps(count)
 
     def load_batches(self, seed: int) -> str:
         """Read a trial's batches, unless that has been done, and return their fingerprint."""
         count = self.method.steps * self.method.accumulate
-        return self.job.data.fingerprint(seed, count, lambda: self.report(0))
+        return self.workload.data.fingerprint(seed, count, lambda: self.report(0))
 
 
 def _fingerprint(model: nn.Module, batches: str) -> str:

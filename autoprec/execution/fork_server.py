@@ -17,12 +17,12 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-_PRELOADED = ("torch._dynamo", "autoprec.trials.serve", "autoprec.trials.timing")
+_PRELOADED = ("torch._dynamo", "autoprec.execution.serve", "autoprec.trials.timing")
 
 
 @dataclass
 class _Child:
-    leash: socket.socket
+    control: socket.socket
     """Our parent shuts it to have the child killed, and reads the exit code from it."""
     lifeline: int
     """Closes if this process is killed."""
@@ -43,9 +43,9 @@ def main(descriptor: int) -> NoReturn:
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        ready = wait([requests, woken, *(c.leash for c in children.values() if not c.killed)])
+        ready = wait([requests, woken, *(c.control for c in children.values() if not c.killed)])
         for pid, child in children.items():
-            if child.leash in ready:
+            if child.control in ready:
                 child.killed = True
                 _kill_group(pid)
         if woken in ready:
@@ -62,9 +62,9 @@ def main(descriptor: int) -> NoReturn:
 
 
 def _fork(descriptors: list[int], children: dict[int, _Child], own: list[socket.socket]) -> None:
-    connection, leash, stderr = descriptors
+    connection, control, stderr = descriptors
     their_lifeline, lifeline = os.pipe()
-    child = _Child(socket.socket(fileno=leash), lifeline)
+    child = _Child(socket.socket(fileno=control), lifeline)
     pid = os.fork()
     # A group of its own, which its DataLoader workers join. Either side may get here first.
     with suppress(OSError):
@@ -77,7 +77,7 @@ def _fork(descriptors: list[int], children: dict[int, _Child], own: list[socket.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for other in (child, *children.values()):
-        other.leash.close()
+        other.control.close()
         os.close(other.lifeline)
     for inherited in own:
         inherited.close()
@@ -92,7 +92,7 @@ def _work(connection: int, stderr: int, lifeline: int) -> NoReturn:
             os.dup2(source, target)
             os.close(source)
         os.set_inheritable(connection, False)
-        from autoprec.trials.serve import serve
+        from autoprec.execution.serve import serve
 
         serve(Connection(connection))
         code = 0
@@ -109,8 +109,8 @@ def _reap(children: dict[int, _Child]) -> None:
             _kill_group(pid)
             child = children.pop(pid)
             os.close(child.lifeline)
-            with child.leash, suppress(OSError):
-                child.leash.send(str(os.waitstatus_to_exitcode(status)).encode())
+            with child.control, suppress(OSError):
+                child.control.send(str(os.waitstatus_to_exitcode(status)).encode())
 
 
 def _kill_group(pid: int) -> None:

@@ -1,4 +1,4 @@
-"""The outcome of a contest, in words: the recommendation, its reasons, and its limits."""
+"""The outcome of a search, in words: the recommendation, its reasons, and its limits."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,10 @@ from autoprec.core.recipe import Recipe
 from autoprec.core.results import Performance
 from autoprec.core.verdict import Doubt
 from autoprec.core.wording import counted, parameter_share, percent, size, times
-from autoprec.diagnosis.assessor import Assessment
-from autoprec.tuning.contest import Contest
-from autoprec.tuning.ranking import NOISE, Contender
+from autoprec.evaluation.tester import RecipeResult
+from autoprec.tuning.candidate import Candidate, State
+from autoprec.tuning.ranking import NOISE
+from autoprec.tuning.search import Search
 
 _BOUNDS = {
     "compute": "compute-bound",
@@ -31,19 +32,19 @@ def named(recipe: Recipe, start: Recipe) -> str:
     return f"{recipe.precision} with {changes}" if changes else str(recipe.precision)
 
 
-def recommendation(contest: Contest, winner: Contender) -> str:
-    lab, performance = contest.lab, winner.performance
-    recipe = named(winner.recipe, lab.method.own_settings)
+def recommendation(search: Search, winner: Candidate) -> str:
+    executor, performance = search.executor, winner.performance
+    recipe = named(winner.recipe, executor.method.own_settings)
     assert performance is not None
     assert winner.confirmation is not None
     reference = winner.confirmation.pair.reference
-    if winner.mode is Mode.FP32:
-        text = f"Stay with {recipe}: {_why_fp32(contest, performance)}."
+    if winner.is_baseline:
+        text = f"Stay with {recipe}: {_why_fp32(search, performance)}."
         if not (learns(reference) or has_converged(reference)):
             text += " But fp32 hardly learns in these trials, so `check` cannot guard its learning."
         return text
-    fp32, caveat = contest.contenders[0].performance, _caveat(winner.confirmation)
-    if fp32 and (slower := slower_than_fp32(contest, [winner])):
+    fp32, caveat = search.candidates[0].performance, _caveat(winner.confirmation)
+    if fp32 and (slower := slower_than_fp32(search, [winner])):
         memory = performance.memory_bytes / fp32.memory_bytes
         return f"{slower} Still, {recipe} passes, in {memory:.0%} of the memory.{caveat}"
     gains = [f"{times(performance.speedup)} the speed of fp32"] if performance.speedup else []
@@ -52,16 +53,16 @@ def recommendation(contest: Contest, winner: Contender) -> str:
     if not fp32 or not gains:
         gains.append("it fits where fp32 does not")
     how = "estimated for" if performance.speed_source == "estimated" else "measured on"
-    text = f"Use {recipe}: {' and '.join(gains)}, {how} the {lab.hardware.name}."
+    text = f"Use {recipe}: {' and '.join(gains)}, {how} the {executor.hardware.name}."
     if fp32 and fp32.bound and performance.bound:
         now = "" if performance.bound == fp32.bound else f"; now it is {_BOUNDS[performance.bound]}"
         text += f" In fp32 the step is {_BOUNDS[fp32.bound]}{now}."
-    if lab.method.objective == "speed" and (performance.speedup or 2) < 1 + NOISE and fp32:
+    if executor.method.objective == "speed" and (performance.speedup or 2) < 1 + NOISE and fp32:
         text += " It passes, but it is no faster than fp32 here."
     return text + caveat
 
 
-def _caveat(confirmation: Assessment) -> str:
+def _caveat(confirmation: RecipeResult) -> str:
     doubt = confirmation.verdict.doubt
     if doubt is None:
         return ""
@@ -69,35 +70,35 @@ def _caveat(confirmation: Assessment) -> str:
     return f" The pass rests on the gradients, since {why}."
 
 
-def _why_fp32(contest: Contest, fp32: Performance) -> str:
-    method, others = contest.lab.method, contest.contenders[1:]
+def _why_fp32(search: Search, fp32: Performance) -> str:
+    method, others = search.executor.method, search.candidates[1:]
     better = "faster" if method.objective == "speed" else "smaller"
     if not others:
         return "no other mode was asked for"
-    if any(contender.state == "given-up" for contender in others):
+    if any(candidate.state is State.GIVEN_UP for candidate in others):
         return f"no mode that is {better} passes"
     if fp32.speed_source == "measured":
-        return f"no other mode is clearly {better} on the {contest.lab.hardware.name}"
-    reason = f"no other mode is estimated to be {better} on the {contest.lab.hardware.name}"
+        return f"no other mode is clearly {better} on the {search.executor.hardware.name}"
+    reason = f"no other mode is estimated to be {better} on the {search.executor.hardware.name}"
     return f"{reason}. The step is {_BOUNDS[fp32.bound or 'compute']}"
 
 
-def refusal(contest: Contest) -> str:
-    if contest.hopeless:
-        cause = contest.reference_findings[0].cause if contest.reference_findings else ""
+def refusal(search: Search) -> str:
+    if search.hopeless:
+        cause = search.reference_findings[0].cause if search.reference_findings else ""
         if cause == "divergence":
             return "No recipe: fp32 diverges too, and no allowed setting made it stable."
         return "No recipe: training fails in fp32 too, so no precision will help."
-    tried = [contender for contender in contest.contenders if contender.state == "given-up"]
-    reasons = "; ".join(f"{contender.mode}: {contender.reason}" for contender in tried)
-    text = f"{slower_than_fp32(contest, tried)} No recipe passes ({reasons}).".lstrip()
-    if tried and all(contender.mode.half_optimizer for contender in tried):
-        mixed = ", ".join(f"{contender.mode.half}-mixed" for contender in tried)
+    tried = [candidate for candidate in search.candidates if candidate.state is State.GIVEN_UP]
+    reasons = "; ".join(f"{candidate}: {candidate.failure}" for candidate in tried)
+    text = f"{slower_than_fp32(search, tried)} No recipe passes ({reasons}).".lstrip()
+    if tried and all(candidate.mode.half_optimizer for candidate in tried):
+        mixed = ", ".join(f"{candidate.mode.compute}-mixed" for candidate in tried)
         text += f" Try a mode with fp32 weights: {mixed} or fp16-master."
     return text
 
 
-def doubt(winner: Contender) -> str:
+def doubt(winner: Candidate) -> str:
     assert winner.confirmation is not None
     verdict = winner.confirmation.verdict
     assert verdict.doubt is not None
@@ -111,32 +112,32 @@ def doubt(winner: Contender) -> str:
     return f"The accuracy of {winner.mode} cannot be judged: {reason}. {advice}"
 
 
-def slower_than_fp32(contest: Contest, contenders: Sequence[Contender]) -> str:
+def slower_than_fp32(search: Search, candidates: Sequence[Candidate]) -> str:
     """A sentence to lead with, if every one of these modes was asked for and costs speed."""
-    lab = contest.lab
-    costs = [c.performance for c in contenders if c.mode in lab.method.precision]
+    executor = search.executor
+    costs = [c.performance for c in candidates if c.mode in executor.method.precision]
     speedups = [(cost and cost.speedup) or 1.0 for cost in costs]
     if not speedups or max(speedups) >= 1 - NOISE:
         return ""
-    modes = [c.mode for c in contenders if c.mode in lab.method.precision]
-    how = "estimated for" if lab.emulated else "measured on"
+    modes = [c.mode for c in candidates if c.mode in executor.method.precision]
+    how = "estimated for" if executor.emulated else "measured on"
     return (
         f"{' and '.join(modes)} {'is' if len(modes) == 1 else 'are'} slower than fp32: "
-        f"{' and '.join(map(times, speedups))} its speed, {how} the {lab.hardware.name}."
+        f"{' and '.join(map(times, speedups))} its speed, {how} the {executor.hardware.name}."
     )
 
 
-def changes(contest: Contest, winner: Contender) -> tuple[str, ...]:
+def changes(search: Search, winner: Candidate) -> tuple[str, ...]:
     recipe, lines = winner.recipe, []
-    for knob in recipe.changes(contest.lab.method.own_settings):
+    for knob in recipe.changes(search.executor.method.own_settings):
         what = recipe.describe(knob)
         if knob == "keep_fp32":
-            sizes = contest.lab.profile.modules
+            sizes = search.executor.profile.modules
             share = sum(sizes[name] for name in recipe.keep_fp32) / sizes[""]
             what = f"{', '.join(recipe.keep_fp32)} in fp32 ({parameter_share(share)})"
         if knob in winner.motives:
             why = _motive(winner.motives[knob])
-        elif contest.reference_failures:
+        elif search.reference_failures:
             why = "fp32 diverges with your settings, so the reference has this change too"
         else:
             why = "found by the search; the recipe fails without it"
@@ -145,7 +146,7 @@ def changes(contest: Contest, winner: Contender) -> tuple[str, ...]:
     if (
         scaling
         and scaling != Recipe(precision=winner.mode).loss_scale
-        and "loss_scale" not in (recipe.changes(contest.lab.method.own_settings))
+        and "loss_scale" not in (recipe.changes(search.executor.method.own_settings))
     ):
         lines.append(f"The loss scale starts at {scaling.init:g}, where no step is skipped.")
     return tuple(lines)
@@ -157,34 +158,36 @@ def _motive(finding: Finding) -> str:
     return f"without this, {finding.cause}{where}{when}"
 
 
-def notes(contest: Contest) -> tuple[str, ...]:
-    lab, assessor = contest.lab, contest.assessor
-    found = [*lab.profile.notes, *lab.hardware.warnings]
-    if any(support != "accelerated" for m, support in lab.hardware.precisions.items() if m.half):
-        found += lab.hardware.notes
-    if lab.hardware.kind == "cpu":
+def notes(search: Search) -> tuple[str, ...]:
+    executor, tester = search.executor, search.tester
+    found = [*executor.profile.notes, *executor.hardware.warnings]
+    if any(
+        support != "accelerated" for m, support in executor.hardware.precisions.items() if m.half
+    ):
+        found += executor.hardware.notes
+    if executor.hardware.kind == "cpu":
         found.append("This answer is for this CPU. For a GPU's, name one, as in `--target t4`.")
-    if assessor.split > 1:
+    if tester.split > 1:
         found.append(
             f"fp32 does not fit in memory, so both sides of each comparison trained on batches "
-            f"split in {assessor.split}. The soak used whole batches."
+            f"split in {tester.split}. The soak used whole batches."
         )
-    if lab.journal.resumed:
-        found.append(f"Resumed: {counted(lab.journal.resumed, 'finished run')} not repeated.")
-    fp32 = contest.contenders[0].performance if contest.contenders else None
-    if fp32 and fp32.reduced_share and lab.hardware.precisions[Mode.TF32] == "unavailable":
+    if executor.journal.resumed:
+        found.append(f"Resumed: {counted(executor.journal.resumed, 'finished run')} not repeated.")
+    fp32 = search.candidates[0].performance if search.candidates else None
+    if fp32 and fp32.reduced_share and executor.hardware.precisions[Mode.TF32] == "unavailable":
         found.append("The model's own code computes in half precision, even in the fp32 mode.")
-    if contest.winner and contest.winner.performance:
-        found += _performance_notes(contest, contest.winner.performance, fp32)
+    if search.winner and search.winner.performance:
+        found += _performance_notes(search, search.winner.performance, fp32)
     return tuple(found)
 
 
-def _performance_notes(contest: Contest, own: Performance, fp32: Performance | None) -> list[str]:
-    profile, found = contest.lab.profile, []
+def _performance_notes(search: Search, own: Performance, fp32: Performance | None) -> list[str]:
+    profile, found = search.executor.profile, []
     if not own.fits:
         found.append(
             f"Warning: at an estimated {size(own.memory_bytes)}, this batch will not fit the "
-            f"{contest.lab.hardware.name}."
+            f"{search.executor.hardware.name}."
         )
     elif fp32 and not fp32.fits:
         found.append(f"fp32 will not fit the card (an estimated {size(fp32.memory_bytes)}).")

@@ -21,9 +21,10 @@ from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import writing
 from autoprec.core.version import __version__
-from autoprec.trials.sources import are_in, unpack
-from autoprec.trials.task import Outcome, Setup, Watch, WorkerBug
-from autoprec.trials.worker import Worker
+from autoprec.execution.messages import Outcome, Watch, WorkerBug
+from autoprec.execution.sources import are_in, unpack
+from autoprec.execution.worker import Worker
+from autoprec.trials.setup import Setup
 
 _POLL_SECONDS = 0.2
 _PROBE_TIMEOUT = 300.0
@@ -31,7 +32,7 @@ _SECONDS_TO_OUTLIVE_AN_ACCIDENT = 1.0
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerSpec:
     """All that it takes to start a worker process for one model."""
 
     name: str
@@ -49,23 +50,23 @@ _workers: dict[str, Worker] = {}
 _device = threading.Lock()
 
 
-def open_job(job: Job, key: str) -> str:
+def open_job(spec: WorkerSpec, key: str) -> str:
     """Say what kind of worker this is, and keep the job until Dask forgets this call's `key`.
 
     It does so when the client closes, and also when the client is killed.
     """
-    if job.version != __version__:
+    if spec.version != __version__:
         raise AutoprecError(f"it has autoprec {__version__}")
     with _device:
-        kind = _kind(job.probe, "cpu" if job.setup.emulated else job.setup.device)
+        kind = _kind(spec.probe, "cpu" if spec.setup.emulated else spec.setup.device)
     dask_worker = distributed.get_worker()
-    copy = Path(dask_worker.local_directory).resolve() / job.name
-    worker = _workers[job.name] = _worker_for(job, copy)
+    copy = Path(dask_worker.local_directory).resolve() / spec.name
+    worker = _workers[spec.name] = _worker_for(spec, copy)
 
     def close_when_forgotten() -> None:
         while key in dask_worker.state.tasks:
             time.sleep(_POLL_SECONDS)
-        _workers.pop(job.name, None)
+        _workers.pop(spec.name, None)
         with _device:
             worker.close()
         shutil.rmtree(copy, ignore_errors=True)
@@ -108,11 +109,11 @@ def _kind(probe: bytes, device: str | None) -> str:
     return f"{hardware.name}, torch {version('torch')}, Python {sys.version_info[:2]}"
 
 
-def _worker_for(job: Job, copy: Path) -> Worker:
-    setup, folder = job.setup, Path(job.folder)
+def _worker_for(spec: WorkerSpec, copy: Path) -> Worker:
+    setup, folder = spec.setup, Path(spec.folder)
     # On a shared file system the code runs where it is, with the data beside it.
-    if setup.model_path and not are_in(Path(setup.model_path).parent, job.sources):
+    if setup.model_path and not are_in(Path(setup.model_path).parent, spec.sources):
         with writing(copy):
-            unpack(job.sources, copy)
+            unpack(spec.sources, copy)
         setup, folder = setup.replace(model_path=str(copy / Path(setup.model_path).name)), copy
-    return Worker(setup, job.hang_timeout, folder if folder.is_dir() else None)
+    return Worker(setup, spec.hang_timeout, folder if folder.is_dir() else None)

@@ -42,7 +42,7 @@ class Kernel(NamedTuple):
     """The host waits for its result."""
 
 
-class Census(Record):
+class OpCounts(Record):
     batch_size: int
     kernels: tuple[Kernel, ...]
     """In the order they ran."""
@@ -67,7 +67,7 @@ class Census(Record):
         """Once training is under way, so with the optimizer's state."""
         return round(max((size.total for size in self.live_bytes), default=0))
 
-    def at_batch_size(self, batch_size: int) -> "Census":
+    def at_batch_size(self, batch_size: int) -> "OpCounts":
         """The same step with another number of samples."""
         factor = batch_size / self.batch_size
         kernels = (

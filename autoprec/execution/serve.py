@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.runs import Fault
+from autoprec.core.findings import Fault
 from autoprec.emulation.limits import unsupported_kernel
-from autoprec.trials.bench import Bench
-from autoprec.trials.heap import reusing_freed_memory
-from autoprec.trials.sources import ImportedSources
+from autoprec.execution.heap import reusing_freed_memory
+from autoprec.execution.sources import ImportedSources
+from autoprec.trials.context import WorkerContext
 from autoprec.workload.user_code import is_out_of_memory, one_line
 
 
@@ -34,24 +34,24 @@ def serve(connection: Connection) -> None:
         os.environ.clear()  # the fork server's dates from when it started
         os.environ.update(environment)
         os.chdir(folder)
-        bench = Bench(setup, lambda passes: connection.send(("progress", passes)))
+        context = WorkerContext(setup, lambda passes: connection.send(("progress", passes)))
         sources = ImportedSources(Path(setup.model_path) if setup.model_path else None)
         while True:
             request = connection.recv_bytes()
             with reusing_freed_memory() if setup.emulated else nullcontext():  # nothing is timed
-                kind, content = _attempt(request, bench, sources)
+                kind, content = _attempt(request, context, sources)
                 gc.collect()  # the model is in reference cycles, and must go before the next
             if torch.cuda.is_initialized():
                 # An error may have left the CUDA context unusable.
-                kind = "last answer" if kind == "answer" and bench.had_error else kind
+                kind = "last answer" if kind == "answer" and context.had_error else kind
                 with suppress(RuntimeError):
                     torch.cuda.empty_cache()
             connection.send((kind, content))
 
 
-def _attempt(request: bytes, bench: Bench, sources: ImportedSources) -> tuple[str, Any]:
+def _attempt(request: bytes, context: WorkerContext, sources: ImportedSources) -> tuple[str, Any]:
     try:
-        answer = pickle.loads(request).execute(bench)
+        answer = pickle.loads(request).execute(context)
         return "answer", (pickle.dumps(answer), sources.digests())
     except (Exception, SystemExit) as error:
         cause = error.__cause__ or error
@@ -60,8 +60,10 @@ def _attempt(request: bytes, bench: Bench, sources: ImportedSources) -> tuple[st
             return "accident", Fault(kind="out-of-memory", summary="out of memory", detail=detail)
         if isinstance(cause, SystemExit):
             detail = f"called sys.exit({cause.code!r})" if cause is error else str(error)
-            return "accident", Fault(kind="exit", summary="called sys.exit", detail=detail)
+            return "accident", Fault(
+                kind="exit", summary="called sys.exit", detail=detail, called_exit=True
+            )
         if not isinstance(error, AutoprecError):
             return "bug", traceback.format_exc()
-        limit = unsupported_kernel(cause) if bench.setup.emulated else None
+        limit = unsupported_kernel(cause) if context.setup.emulated else None
         return "error", "\n".join(filter(None, [str(error), limit]))

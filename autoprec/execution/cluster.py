@@ -12,16 +12,18 @@ from typing import Any
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.version import __version__
+from autoprec.execution.messages import Outcome, Watch, WorkerBug
+from autoprec.execution.sources import sources_beside
 from autoprec.trials.profile import Probe
-from autoprec.trials.sources import sources_beside
-from autoprec.trials.task import Outcome, Setup, Task, Watch, WorkerBug
+from autoprec.trials.setup import Setup
+from autoprec.trials.task import Task
 
 try:
     import distributed
 except ImportError:
     raise AutoprecError("--cluster needs Dask: install autoprec's `cluster` extra") from None
 
-from autoprec.trials import node
+from autoprec.execution import node
 
 CONNECT_SECONDS = 10
 FIRST_WORKER_SECONDS = 300
@@ -34,7 +36,7 @@ class ClusterPool:
     """Keeps to workers of one kind, so that any two runs are comparable."""
 
     def __init__(self, address: str, setup: Setup, hang_timeout: float, watch: Watch) -> None:
-        self._job = node.Job(
+        self._spec = node.WorkerSpec(
             name=f"autoprec-{secrets.token_hex(8)}",
             version=__version__,
             setup=setup,
@@ -80,7 +82,7 @@ class ClusterPool:
         """None if all are lost. Until then, the scheduler retries a lost worker's task."""
         with _talking():
             future = self._client.submit(
-                node.run, self._job.name, request, workers=sorted(addresses), pure=False
+                node.run, self._spec.name, request, workers=sorted(addresses), pure=False
             )
         while not addresses.isdisjoint(self._roll_call()):
             watch.check()
@@ -123,9 +125,9 @@ class ClusterPool:
                 del self._openings[address]
                 self._kinds.pop(address, None)
             for address in present - self._openings.keys():
-                key = f"{self._job.name}-{secrets.token_hex(4)}"
+                key = f"{self._spec.name}-{secrets.token_hex(4)}"
                 self._openings[address] = self._client.submit(
-                    node.open_job, self._job, key, key=key, workers=[address], priority=1
+                    node.open_job, self._spec, key, key=key, workers=[address], priority=1
                 )
             for address, opening in self._openings.items():
                 if address not in self._kinds and opening.done():

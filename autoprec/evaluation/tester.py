@@ -1,22 +1,25 @@
 """Putting a recipe to the test: paired runs, with controls and seeds as needed, and the soak."""
 
+import logging
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-from autoprec.core.findings import Finding
+from autoprec.core.findings import Diagnosis, Finding
 from autoprec.core.learning import learns
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Pair
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.core.results import Evidence, Performance
-from autoprec.core.runs import Diagnosis, Run
+from autoprec.core.runs import Run
 from autoprec.core.verdict import Rules, Verdict, judge
 from autoprec.diagnosis.trial import Trial, unexplained
-from autoprec.trials.lab import Lab, accident_in_fp32
+from autoprec.execution.executor import Executor, accident_in_fp32
+from autoprec.execution.messages import AccidentError
 from autoprec.trials.plan import Control, Plan
-from autoprec.trials.task import AccidentError
+
+logger = logging.getLogger(__name__)
 
 _SEED_SPACING = 100
 _MOST_PIECES = 16
@@ -40,13 +43,13 @@ class ReferenceFailure(Exception):
 
 
 @dataclass(frozen=True)
-class Assessment:
+class RecipeResult:
     recipe: Recipe
     verdict: Verdict
     pair: Pair
     twin_gap: float | None = None
     """To fp32 with the recipe's optimizer changes, if it has any."""
-    other_seeds: tuple["Assessment", ...] = ()
+    other_seeds: tuple["RecipeResult", ...] = ()
     """Where a miss called for more seeds, those that this one stands for."""
 
     @property
@@ -72,8 +75,8 @@ class Assessment:
 
 
 @dataclass
-class Assessor:
-    lab: Lab
+class RecipeTester:
+    executor: Executor
     reference: Recipe
     """The fp32 settings that every recipe is held against."""
     split: int = 1
@@ -90,24 +93,24 @@ class Assessor:
         return self._fp32_out_of_memory is None
 
     def seed(self, offset: int) -> int:
-        return self.lab.method.seed + offset
+        return self.executor.method.seed + offset
 
     def full_length(self, recipe: Recipe) -> int:
         """The steps of the paired run that a recipe must pass in the end."""
         factor = LIMITS.half_optimizer_length if recipe.precision.half_optimizer else 1
-        return factor * self.lab.method.steps
+        return factor * self.executor.method.steps
 
     def fp32_trial(
         self, seed: int, steps: int | None = None, recipe: Recipe | None = None
     ) -> Trial:
-        recipe, steps = recipe or self.reference, steps or self.lab.method.steps
+        recipe, steps = recipe or self.reference, steps or self.executor.method.steps
         return Trial(
             plan=Plan(recipe=recipe, seed=seed, steps=steps, strict=True, split=self.split)
         )
 
     def fit_in_memory(self, seed: int, steps: int | None = None) -> None:
         """Run the reference. While it runs out of memory, halve the batch."""
-        profile = self.lab.profile
+        profile = self.executor.profile
         most = min(_MOST_PIECES, profile.batch_size) if profile.splittable else 1
         while True:
             run = self.run(self.fp32_trial(seed, steps), "fp32 reference")
@@ -117,6 +120,7 @@ class Assessor:
                 self.split, self._fp32_out_of_memory = 1, run
                 return
             self.split *= 2
+            logger.info("fp32 runs out of memory; splitting each batch in %d", self.split)
 
     def reference_run(self, seed: int, steps: int | None = None) -> Run:
         if self._fp32_out_of_memory:
@@ -131,13 +135,13 @@ class Assessor:
                 self._control(self.fp32_trial(seed, steps), mode, draw)
 
     def paired_trial(self, recipe: Recipe, seed: int, steps: int | None = None) -> Trial:
-        steps = steps or self.lab.method.steps
+        steps = steps or self.executor.method.steps
         reference, rules = (
             self.reference_run(seed, steps),
             self._rules(recipe, self.reference, steps),
         )
         # A search for an eps fails many times, so each trial should be able to stop early.
-        sampled = rules.compare_updates and recipe.eps and steps == self.lab.method.steps
+        sampled = rules.compare_updates and recipe.eps and steps == self.executor.method.steps
         draws = range(LIMITS.update_controls if sampled and self.fp32_fits else 0)
         fp32 = self.fp32_trial(seed, steps)
         plan = Plan(
@@ -150,7 +154,7 @@ class Assessor:
             controls=tuple(self._control(fp32, recipe.precision, draw) for draw in draws),
             rules=rules,
             prune=self.searching,
-            settle_scale=self.searching and "loss_scale" not in self.lab.method.pin,
+            settle_scale=self.searching and "loss_scale" not in self.executor.method.pin,
         )
         return Trial(plan=plan)
 
@@ -160,16 +164,16 @@ class Assessor:
             recipe == self.reference and performance is not None and not performance.reduced_share
         )
 
-    def assess_reference(self, seed: int) -> Assessment:
+    def test_reference(self, seed: int) -> RecipeResult:
         run = self.reference_run(seed)
         verdict = Verdict(status="passed", reason="the reference")
-        return Assessment(self.reference, verdict, Pair(run, run))
+        return RecipeResult(self.reference, verdict, Pair(run, run))
 
-    def assess(self, recipe: Recipe, seed: int, steps: int | None = None) -> Assessment:
+    def test(self, recipe: Recipe, seed: int, steps: int | None = None) -> RecipeResult:
         """On this seed. After a miss that could be chance, the majority of several decides."""
-        tried: list[Assessment] = []
+        tried: list[RecipeResult] = []
         for other in further_seeds(seed, LIMITS.seeds):
-            latest = self._assess_on(recipe, other, steps or self.lab.method.steps)
+            latest = self._test_on(recipe, other, steps or self.executor.method.steps)
             if not latest.verdict.may_be_chance and (latest.failed or not tried):
                 return replace(latest, other_seeds=tuple(tried))
             tried.append(latest)
@@ -179,31 +183,32 @@ class Assessor:
         return replace(middle, other_seeds=tuple(one for one in tried if one is not middle))
 
     def soak(self, recipe: Recipe) -> Run:
-        seed, steps = self.seed(SeedFor.SOAK), self.lab.method.steps
+        seed, steps = self.seed(SeedFor.SOAK), self.executor.method.steps
         trial = Trial(plan=Plan(recipe=recipe, seed=seed, steps=steps, soak=True))
-        return self.run(trial, f"soaking {recipe.precision}")
+        run = self.run(trial, f"soaking {recipe.precision}")
+        ending = run.fault.summary if run.fault else f"finite for {run.steps} steps"
+        logger.info("%s, soak on seed %d: %s", recipe.label(self.reference), seed, ending)
+        return run
 
     def run(self, trial: Trial, activity: str) -> Run:
         plan = trial.plan
-        if self.lab.journal.get(trial) is None:
-            passes = (plan.steps + self.steps_ahead) * self.lab.method.accumulate * plan.split
-            self.lab.progress.stage(f"{activity}, seed {plan.seed}", passes)
+        if self.executor.journal.get(trial) is None:
+            passes = (plan.steps + self.steps_ahead) * self.executor.method.accumulate * plan.split
+            self.executor.progress.stage(f"{activity}, seed {plan.seed}", passes)
         try:
-            return self.lab.run(trial)
+            return self.executor.run(trial)
         except AccidentError as accident:
             run = Run(recipe=plan.recipe, seed=plan.seed, fault=accident.fault)
             return run.replace(diagnosis=unexplained(run))
 
-    def _assess_on(self, recipe: Recipe, seed: int, steps: int) -> Assessment:
-        activity = ", ".join(
-            [recipe.precision, *map(recipe.describe, recipe.changes(self.reference))]
-        )
+    def _test_on(self, recipe: Recipe, seed: int, steps: int) -> RecipeResult:
+        activity = recipe.label(self.reference)
         run = self.run(self.paired_trial(recipe, seed, steps), activity)
         if run.fault and run.diagnosis and run.diagnosis.is_divergence:
             self.require_stable_reference(recipe.precision, seed, steps)
         pair, verdict = self._judge(run, self.reference, steps)
         # A better learning rate or eps must not pay for damage that precision does.
-        twin, twin_gap = recipe.in_mode(Mode.FP32), None
+        twin, twin_gap = recipe.twin, None
         for settings in dict.fromkeys([twin.replace(eps=self.reference.eps), twin]):
             if verdict.status == "passed" and settings not in (self.reference, recipe):
                 _, other = self._judge(run, settings, steps)
@@ -212,9 +217,10 @@ class Assessor:
                     verdict = other.replace(
                         status="failed", reason=f"{other.reason} with equal settings"
                     )
+        logger.info("%s, seed %d: %s (%s)", activity, seed, verdict.status, verdict.reason)
         if run.settled_scale and verdict.status != "failed":
             recipe = recipe.starting_at(run.settled_scale)
-        return Assessment(recipe, verdict, pair, twin_gap)
+        return RecipeResult(recipe, verdict, pair, twin_gap)
 
     def _judge(self, run: Run, settings: Recipe, steps: int) -> tuple[Pair, Verdict]:
         """Against fp32 with these settings. Controls are added for as long as a miss wants them."""
@@ -225,7 +231,10 @@ class Assessor:
             pair = Pair(run, self.run(fp32, "fp32 twin"))
         rules = self._rules(run.recipe, settings, steps)
         while (draw := len(pair.controls)) < (verdict := judge(pair, rules)).controls_wanted:
-            self.lab.prefetch(_disturbed(fp32, mode, n) for n in range(verdict.controls_wanted))
+            logger.info("%s, seed %d: %s, so a control runs", mode, run.seed, verdict.reason)
+            self.executor.prefetch(
+                _disturbed(fp32, mode, n) for n in range(verdict.controls_wanted)
+            )
             try:
                 pair = pair._replace(controls=(*pair.controls, self._control(fp32, mode, draw)))
             except ReferenceFailure:
@@ -235,15 +244,15 @@ class Assessor:
         return pair, verdict
 
     def _rules(self, recipe: Recipe, settings: Recipe, steps: int) -> Rules:
-        same_schedule = set(recipe.in_mode(Mode.FP32).differences(settings)) <= {"eps"}
+        same_schedule = set(recipe.twin.differences(settings)) <= {"eps"}
         other_optimizer = recipe.precision.half_optimizer or recipe.eps != settings.eps
         # A twin that shares a changed eps could not show what that eps has frozen.
         own_eps = settings.eps == self.reference.eps
         return Rules(
-            tolerances=self.lab.method.tolerances,
+            tolerances=self.executor.method.tolerances,
             same_schedule=same_schedule,
             compare_updates=same_schedule and own_eps and other_optimizer,
-            hold_final_loss=steps > self.lab.method.steps,
+            hold_final_loss=steps > self.executor.method.steps,
         )
 
     def _control(self, fp32: Trial, mode: Mode, draw: int) -> Run:
@@ -268,7 +277,7 @@ def _disturbed(fp32: Trial, mode: Mode, draw: int) -> Trial:
     return Trial(plan=fp32.plan.replace(control=control))
 
 
-def evidence_of(paired: Assessment, soak: Run, performance: Performance, seeds: int) -> Evidence:
+def evidence_of(paired: RecipeResult, soak: Run, performance: Performance, seeds: int) -> Evidence:
     run, reference, _ = paired.pair
     rooms = [room for room in (run.headroom, soak.headroom) if room is not None]
     scales = [scale for scale in (run.lowest_scale, soak.lowest_scale) if scale is not None]

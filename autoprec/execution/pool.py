@@ -6,10 +6,12 @@ from typing import Any, Protocol, cast
 
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
-from autoprec.core.runs import Fault
+from autoprec.core.findings import Fault
+from autoprec.execution.messages import UNWATCHED, Outcome, Watch
+from autoprec.execution.worker import Worker
 from autoprec.trials.profile import FindTwins, Probe
-from autoprec.trials.task import UNWATCHED, Answer, Outcome, Setup, Task, Watch
-from autoprec.trials.worker import Worker
+from autoprec.trials.setup import Setup
+from autoprec.trials.task import Answer, Task
 
 _PROBE_TIMEOUT = 300.0
 

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import autoprec
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.instruments.census import count_flops, count_step
 from autoprec.instruments.flops import product_of
+from autoprec.instruments.op_counts import count_flops, count_step
 from autoprec.instruments.ops import op_name
 from autoprec.training.layout import allow_tf32
 
@@ -44,8 +44,8 @@ def count(model, batch, run=None, *, optimizer=SGD, tf32=False, like_cuda=True, 
         return count_step(*step, batch=batch, batch_size=len(batch), tf32=tf32, like_cuda=like_cuda)
 
 
-def ops(census):
-    return [kernel.op for kernel in census.kernels]
+def ops(counts):
+    return [kernel.op for kernel in counts.kernels]
 
 
 def mlp(width=16):
@@ -81,9 +81,9 @@ def test_flops_of_an_mlp():
     ],
 )
 def test_flops_of_convolutions(layer, multiplications, winograd):
-    census = count(layer(), torch.randn(2, 16, 8, 8, requires_grad=True))
-    assert census.flops == 3 * 2 * multiplications
-    assert {kernel.winograd for kernel in census.kernels if kernel.flops.total} == {winograd}
+    counts = count(layer(), torch.randn(2, 16, 8, 8, requires_grad=True))
+    assert counts.flops == 3 * 2 * multiplications
+    assert {kernel.winograd for kernel in counts.kernels if kernel.flops.total} == {winograd}
 
 
 def test_flops_of_bilinear_and_sparse_products():
@@ -120,11 +120,11 @@ def test_an_rnn_is_one_fused_op_in_the_dtype_of_its_output(kind, gates, mode, sh
     batch = torch.randn(3, 20, 6)
     forward = 2 * 60 * 2 * gates * 8 * ((6 + 8) + (16 + 8))
     assert count_flops(rnn, lambda: rnn(batch)) == forward
-    census = count(rnn, batch, first_output, precision=mode)
-    assert (census.flops, census.reduced_share) == (3 * forward, share)
-    work = [(kernel.op, kernel.launches) for kernel in census.kernels if kernel.flops.total]
+    counts = count(rnn, batch, first_output, precision=mode)
+    assert (counts.flops, counts.reduced_share) == (3 * forward, share)
+    work = [(kernel.op, kernel.launches) for kernel in counts.kernels if kernel.flops.total]
     assert work == [("rnn", 2 * 20 * 4), ("rnn_backward", 2 * 20 * 4)]
-    assert not {"tanh", "tanh_backward", "sigmoid"} & set(ops(census))
+    assert not {"tanh", "tanh_backward", "sigmoid"} & set(ops(counts))
 
 
 def test_packed_sequences_count_only_their_tokens():
@@ -135,10 +135,10 @@ def test_packed_sequences_count_only_their_tokens():
 
 
 def test_onednns_lstm():
-    census = count(nn.LSTM(6, 8), torch.randn(5, 3, 6), first_output, like_cuda=False)
-    if "mkldnn_rnn_layer" not in ops(census):
+    counts = count(nn.LSTM(6, 8), torch.randn(5, 3, 6), first_output, like_cuda=False)
+    if "mkldnn_rnn_layer" not in ops(counts):
         pytest.skip("this torch has no oneDNN LSTM")
-    assert census.flops == 3 * 2 * 15 * 4 * 8 * (6 + 8)
+    assert counts.flops == 3 * 2 * 15 * 4 * 8 * (6 + 8)
 
 
 def cuda_product(name, result=None, **given):
@@ -168,8 +168,8 @@ def test_cudnns_rnn_and_convolution_ops():
 
 
 def test_a_module_kept_in_fp32_lowers_the_share():
-    census = count(mlp(), torch.randn(5, 8), precision="fp16-mixed", keep_fp32=["2"])
-    assert census.reduced_share == pytest.approx(2 * 128 / (2 * 128 + 3 * 64))
+    counts = count(mlp(), torch.randn(5, 8), precision="fp16-mixed", keep_fp32=["2"])
+    assert counts.reduced_share == pytest.approx(2 * 128 / (2 * 128 + 3 * 64))
 
 
 @pytest.mark.parametrize(
@@ -189,18 +189,18 @@ def test_tf32_follows_the_card_and_torchs_switches(card, matmul, convolution, sh
 
 
 def test_an_optimizers_own_matmuls_are_not_the_models():
-    census = count(nn.Linear(8, 8, bias=False), torch.randn(5, 8), optimizer=torch.optim.Muon)
-    assert (census.flops, census.reduced_share) == (2 * 2 * 5 * 64, 0)
-    assert any(kernel.flops.total for kernel in census.kernels if kernel.in_update)
+    counts = count(nn.Linear(8, 8, bias=False), torch.randn(5, 8), optimizer=torch.optim.Muon)
+    assert (counts.flops, counts.reduced_share) == (2 * 2 * 5 * 64, 0)
+    assert any(kernel.flops.total for kernel in counts.kernels if kernel.in_update)
 
 
 def test_views_are_free_and_a_lookup_reads_only_its_rows():
     def run(table, batch):
         return table(batch.view(2, 3).t()).transpose(0, 1).unsqueeze(0)[..., :]
 
-    census = count(nn.Embedding(1000, 4), torch.arange(6), run)
-    assert ops(census)[:2] == ["embedding", "sum"]
-    assert [kernel.traffic.total for kernel in census.kernels[:2]] == [48 + 96 + 96, 96 + 4]
+    counts = count(nn.Embedding(1000, 4), torch.arange(6), run)
+    assert ops(counts)[:2] == ["embedding", "sum"]
+    assert [kernel.traffic.total for kernel in counts.kernels[:2]] == [48 + 96 + 96, 96 + 4]
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, partial(SGD, momentum=0.9)])
@@ -216,16 +216,16 @@ def test_the_first_step_is_described_like_a_later_one(optimizer):
 def test_optimizers_default_to_foreach_as_on_cuda():
     def kernels(layers, **options):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
-        census = count(model, torch.randn(2, 4), optimizer=partial(torch.optim.Adam, **options))
-        return sum(kernel.op.endswith("addcdiv") for kernel in census.kernels)
+        counts = count(model, torch.randn(2, 4), optimizer=partial(torch.optim.Adam, **options))
+        return sum(kernel.op.endswith("addcdiv") for kernel in counts.kernels)
 
     assert (kernels(3), kernels(3, foreach=False)) == (1, 6)
 
 
 @pytest.mark.parametrize(("mode", "waits"), [("bf16-mixed", 0), ("fp16-mixed", 1)])
 def test_only_a_loss_scaler_makes_the_host_wait(mode, waits):
-    census = count(mlp(), torch.randn(5, 8), optimizer=torch.optim.Adam, precision=mode)
-    assert sum(kernel.waits for kernel in census.kernels) == waits
+    counts = count(mlp(), torch.randn(5, 8), optimizer=torch.optim.Adam, precision=mode)
+    assert sum(kernel.waits for kernel in counts.kernels) == waits
 
 
 @pytest.mark.parametrize(
@@ -239,8 +239,8 @@ def test_only_a_loss_scaler_makes_the_host_wait(mode, waits):
 )
 def test_memory_of_weights(mode, optimizer, bytes_per_weight):
     layer = nn.Linear(300, 200, bias=False)
-    census = count(layer, torch.randn(1, 300), optimizer=optimizer, precision=mode)
-    assert census.peak_bytes == pytest.approx(60_000 * bytes_per_weight, rel=0.01)
+    counts = count(layer, torch.randn(1, 300), optimizer=optimizer, precision=mode)
+    assert counts.peak_bytes == pytest.approx(60_000 * bytes_per_weight, rel=0.01)
 
 
 def test_memory_of_activations_leaves_out_the_rest_of_the_data_set():
@@ -282,19 +282,19 @@ def test_a_scaled_census_agrees_with_one_counted_at_that_size(mode):
 
 
 def test_sparse_gradients_are_counted_at_their_own_size():
-    census = count(nn.Embedding(10_000, 4, sparse=True), torch.arange(6))
-    assert census.peak_bytes == pytest.approx(160_000, rel=0.01)
+    counts = count(nn.Embedding(10_000, 4, sparse=True), torch.arange(6))
+    assert counts.peak_bytes == pytest.approx(160_000, rel=0.01)
 
 
 def test_counting_changes_nothing_and_keeps_nothing():
     torch.manual_seed(0)
     counted, batch = nn.LSTM(4, 4), torch.randn(5, 2, 4)
     plain = pickle.loads(pickle.dumps(counted))
-    census = count(counted, batch, first_output)
+    counts = count(counted, batch, first_output)
     first_output(plain, batch).sum().backward()
     SGD(plain.parameters()).step()
     torch.testing.assert_close(counted.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert pickle.loads(pickle.dumps(census)) == census
+    assert pickle.loads(pickle.dumps(counts)) == counts
     weight = weakref.ref(counted.weight_hh_l0)
     del counted
     gc.collect()

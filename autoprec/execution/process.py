@@ -17,7 +17,7 @@ CAN_FORK = hasattr(os, "fork")
 _SECONDS_TO_DIE = 10
 _SERVER = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from autoprec.trials.fork_server import main; main(int(sys.argv[1]))"
+    "from autoprec.execution.fork_server import main; main(int(sys.argv[1]))"
 )
 
 
@@ -109,25 +109,25 @@ class _Forked:
     def __init__(self) -> None:
         self._server = _running_server()
         self.connection, theirs = multiprocessing.Pipe()
-        self._leash, their_leash = socket.socketpair()
-        self._leash.settimeout(_SECONDS_TO_DIE)
+        self._control, their_control = socket.socketpair()
+        self._control.settimeout(_SECONDS_TO_DIE)
         # If the server has just died, the connection reads as closed.
-        with theirs, their_leash, suppress(OSError):
-            descriptors = [theirs.fileno(), their_leash.fileno(), 2]
+        with theirs, their_control, suppress(OSError):
+            descriptors = [theirs.fileno(), their_control.fileno(), 2]
             socket.send_fds(self._server.requests, [b"!"], descriptors)
 
     def exit_code(self) -> int | None:
         with suppress(OSError):
-            if code := self._leash.recv(16):
+            if code := self._control.recv(16):
                 return int(code)
             self._server.end()
         return None
 
     def stop(self, *, wait: bool) -> None:
-        with self.connection, self._leash, suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
+        with self.connection, self._control, suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
             if wait:
-                self._leash.recv(16)
+                self._control.recv(16)
 
 
 class _Spawned:
@@ -163,6 +163,6 @@ def _spawned_main(connection: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=die_with, args=(multiprocessing.parent_process(),), daemon=True).start()
-    from autoprec.trials.serve import serve
+    from autoprec.execution.serve import serve
 
     serve(connection)

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.runs import Fault
-from autoprec.trials.process import Process, environment, start, warm_up
-from autoprec.trials.task import UNWATCHED, Outcome, Setup, Task, Watch, WorkerBug
+from autoprec.core.findings import Fault
+from autoprec.execution.messages import UNWATCHED, Outcome, Watch, WorkerBug
+from autoprec.execution.process import Process, environment, start, warm_up
+from autoprec.trials.setup import Setup
+from autoprec.trials.task import Task
 
 __all__ = ["Worker", "warm_up"]
 

@@ -1,0 +1,73 @@
+"""How a knob is declared. The knobs themselves are the fields of `Recipe`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from autoprec.core.modes import Mode
+
+
+class Effect(Enum):
+    ARITHMETIC = "arithmetic"
+    """It repairs one mode's arithmetic, and means nothing in fp32."""
+    OPTIMIZER = "optimizer"
+    """It changes training in fp32 too, so the recipe is also held against fp32 with it."""
+    SPEED = "speed"
+    """A switch for speed alone. Each mode is ranked with it and without it."""
+
+
+class Problem(Enum):
+    """A kind of fault, told apart by which knobs can reach it."""
+
+    IN_A_MODULE = "a module needs more range or precision"
+    GRADIENT_RANGE = "the gradients as a whole are too large or too small"
+    SECOND_MOMENT_UNDERFLOW = "the optimizer's second moment underflows"
+    SECOND_MOMENT_OVERFLOW = "the optimizer's second moment overflows"
+    DIVERGENCE = "training diverges"
+
+
+@dataclass(frozen=True)
+class LogRange:
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class StepRange:
+    """A number of steps, up to a third of a trial."""
+
+    low: int
+
+
+@dataclass(frozen=True)
+class ScaleRange:
+    """A loss scale: where it starts, as a power of two, and how soon it grows."""
+
+    exponents: tuple[int, int]
+    growth_intervals: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Switch:
+    """On or off."""
+
+
+@dataclass(frozen=True)
+class Modules:
+    """Any of the modules that a diagnosis suspects."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knob:
+    effect: Effect
+    values: LogRange | StepRange | ScaleRange | Switch | Modules
+    """What the search may set it to."""
+    shown: Callable[[Any], str]
+    """Its value in a few words, for a table."""
+    reaches: tuple[Problem, ...] = ()
+    alias: str | None = None
+    """A shorter name for `--pin`."""
+    group_key: str | None = None
+    """The setting that an optimizer's parameter groups must have for the knob to work."""
+    applies: Callable[[Mode], bool] = lambda mode: True

@@ -1,0 +1,160 @@
+"""Deciding which kind of fault a recorded run had, while its model is still at hand."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from autoprec.core.findings import Diagnosis, Fault, Finding, Phase
+from autoprec.core.knobs import Problem
+from autoprec.core.learning import diverged, loss_exploded, ruinous
+from autoprec.core.measures import Comparison, Measure, Pair, movements
+from autoprec.core.runs import Run
+from autoprec.core.verdict import judge
+from autoprec.diagnosis import half_optimizer
+from autoprec.diagnosis.beyond_precision import bad_data, divergence, in_fp32_too
+from autoprec.diagnosis.replay import replay
+from autoprec.diagnosis.step_diagnoser import StepDiagnoser
+from autoprec.trials.recorder import RunRecorder
+from autoprec.trials.step import ReplayableStep, losses_of, strict_fp32
+
+
+class RunDiagnoser:
+    def __init__(
+        self,
+        recorder: RunRecorder,
+        first_steps: Callable[[], Sequence[ReplayableStep]],
+        validation: Sequence[ReplayableStep] = (),
+        score: ReplayableStep | None = None,
+        lost_second_moment: Diagnosis | None = None,
+    ) -> None:
+        """`first_steps` gives those that training began with. Only a failed run asks for them."""
+        self._recorder, self._run, self._precision = recorder, recorder.run, recorder.precision
+        self._load_first_steps, self._validation, self._score = first_steps, validation, score
+        self._lost_moment = lost_second_moment
+
+    def diagnosis(self) -> Diagnosis | None:
+        run, plan = self._run, self._recorder.plan
+        if run.fault:
+            # After such an error the CUDA context is lost; a replay would only repeat it.
+            return None if run.fault.kind == "device-error" else self._of_fault(run.fault)
+        if plan.reference is None:
+            return self._divergence() if diverged(run) else None
+        pair = Pair(run, plan.reference, plan.controls)
+        misses = judge(pair, plan.rules).misses
+        return self._of_miss(misses[0], pair) if misses else None
+
+    def _of_fault(self, fault: Fault) -> Diagnosis | None:
+        if fault.phase == "optimizer":
+            return None if fault.kind == "error" else self._divergence()
+        for step in self._recorder.current_steps:
+            diagnoser = self._diagnoser(step, fault.step)
+            fp32 = replay(step, None, scale=diagnoser.lowest_scale)
+            if self._is_diverging:
+                return self._divergence()
+            if not fp32.clean and (data := bad_data(step, fault.step)):
+                return data
+            if not fp32.clean:
+                return in_fp32_too(fp32, step, fault.step)
+            if found := diagnoser.of_non_finite(fp32):
+                return found.replace(findings=(*found.findings, *self._poisoning(fault)))
+        if findings := self._poisoning(fault):
+            recipe = self._run.recipe
+            kept = (*recipe.keep_fp32, findings[0].module or "")
+            remedies = (recipe.replace(keep_fp32=kept),) if all(kept) else ()
+            return Diagnosis(findings=findings, remedies=remedies, problems=(Problem.IN_A_MODULE,))
+        return None
+
+    def _of_miss(self, miss: Comparison, pair: Pair) -> Diagnosis:
+        if self._lost_moment or diverged(self._run):
+            return self._divergence()
+        if miss.measure in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
+            found = self._diagnoser(self._worst_validation(miss), self._run.steps).of_validation()
+        elif miss.measure is Measure.GRADIENTS:
+            found = self._of_gradients(miss.tensor)
+        elif miss.measure is Measure.UPDATES:
+            found = self._of_updates(pair)
+        else:  # damage too slight for the same step, unless the controls show that it is chaos
+            found = self._of_gradients(None) or self._of_updates(pair)
+        return found or _unlocated(miss, self._run)
+
+    def _of_gradients(self, tensor: str | None) -> Diagnosis | None:
+        step = self._recorder.last_training_steps[0]
+        diagnoser = self._diagnoser(step, self._run.steps)
+        hidden = diagnoser.of_non_finite(replay(step, None))
+        return hidden or diagnoser.of_drift(self._precision.loss_scale, tensor)
+
+    def _of_updates(self, pair: Pair) -> Diagnosis | None:
+        precision, update = self._precision, self._run.steps
+        if not self._recorder.plan.rules.compare_updates:
+            return None
+        found = half_optimizer.overflowed_second_moment(precision, update)
+        missed = [movement for movement in movements(pair) if movement.missed]
+        if missed and not found:
+            found = half_optimizer.unlike_updates(precision, missed, update)
+        lost = half_optimizer.lost_updates(self._recorder.last_training_steps[0], update)
+        if found and lost and not self._run.recipe.eps:
+            return found.replace(findings=lost.findings)  # the same fault, and better evidence
+        return found or lost
+
+    def _worst_validation(self, miss: Comparison) -> ReplayableStep:
+        if miss.measure is Measure.OWN_METRIC and self._score:
+            return self._score
+        steps, own = self._validation, losses_of(self._validation)
+        with strict_fp32(self._precision.model) as layout:
+            true = losses_of(steps, layout)
+        return steps[max(range(len(steps)), key=lambda index: own[index] - true[index])]
+
+    def _diagnoser(self, step: ReplayableStep, update: int | None) -> StepDiagnoser:
+        others = [*self._first_steps, *self._validation[:1]]
+        return StepDiagnoser(step, update, others, self._recorder.history)
+
+    @cached_property
+    def _first_steps(self) -> Sequence[ReplayableStep]:
+        return self._load_first_steps()
+
+    @cached_property
+    def _is_diverging(self) -> bool:
+        """Whether the weights are ruined for the batch that training began with, even in fp32."""
+        run = self._run
+        if not run.train_losses:
+            return False
+        loss = replay(self._first_steps[0], None).loss
+        ruined = not math.isfinite(loss) or ruinous(loss, run.train_losses[0], run)
+        return ruined or (not run.recipe.precision.half and loss_exploded(run))
+
+    def _divergence(self) -> Diagnosis:
+        recorder = self._recorder
+        return self._lost_moment or divergence(
+            self._run, recorder.plan.steps, recorder.first_gradient_norm
+        )
+
+    def _poisoning(self, fault: Fault) -> tuple[Finding, ...]:
+        buffers = self._recorder.poisoned_buffers
+        if not buffers:
+            return ()
+        finding = Finding(
+            cause="poisoned-statistics",
+            phase="forward",
+            step=fault.step,
+            module=buffers[0].rpartition(".")[0],
+            message=f"the forward pass leaves {len(buffers)} of the buffers non-finite, first "
+            f"{buffers[0]}. Skipping the update does not undo that, so validation goes wrong.",
+            remedy="Cure the overflow. `autoprec.apply(..., guard=True)` also restores buffers.",
+        )
+        return (finding,)
+
+
+def _unlocated(miss: Comparison, run: Run) -> Diagnosis:
+    message = f"{miss.complaint}, but no single op stands out."
+    remedy = "Use a mode with more precision."
+    phase: Phase | None = "validation"
+    if miss.measure is Measure.GRADIENTS:
+        phase, message = "backward", f"on the same weights and batch: {message}"
+    elif miss.measure not in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
+        phase, message = None, f"{miss.complaint}, though single steps show no op at fault."
+        remedy = f"Small errors add up over the steps. {remedy}"
+    module = miss.tensor.rpartition(".")[0] if miss.tensor else None
+    finding = Finding(
+        cause="rounding", phase=phase, step=run.steps, module=module, message=message, remedy=remedy
+    )
+    return Diagnosis(findings=(finding,))

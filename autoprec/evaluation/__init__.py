@@ -1,0 +1,1 @@
+"""Testing a recipe's accuracy and measuring its cost, through an executor."""

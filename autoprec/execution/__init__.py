@@ -1,0 +1,1 @@
+"""Running tasks in worker processes, on this machine or on a cluster."""

@@ -1,0 +1,134 @@
+"""The training loop that autoprec supplies for a model file: a paired run, or the soak."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+
+from autoprec.core.limits import LIMITS
+from autoprec.core.options import VALIDATION_POINTS
+from autoprec.emulation.randomness import paired_randomness
+from autoprec.training.precision import Precision
+from autoprec.trials.batch_norm import calibrate_batch_norms
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.health import MovementTracker
+from autoprec.trials.model_file import BuiltModel
+from autoprec.trials.model_state import disturb
+from autoprec.trials.plan import Control, Plan
+from autoprec.trials.recorder import RunRecorder
+from autoprec.trials.step import backward, strict_fp32
+from autoprec.trials.validator import Validator
+
+# Not at step 0: an initialisation's quirks, such as layer scales of 1e-6, are gone in a few steps.
+_SAME_STEP_POINTS = (1, 3, VALIDATION_POINTS)
+
+
+@contextmanager
+def run_plan(
+    context: WorkerContext,
+    plan: Plan,
+    after_first_update: Callable[[Precision], None] = lambda precision: None,
+) -> Iterator["ModelFileLoop"]:
+    """Train, then keep the model and its arithmetic at hand for a closer look."""
+    with context.numerics(plan.recipe, strict=plan.strict):
+        built = context.build(plan.recipe, plan.seed, split=plan.split)
+        model, device = built.precision.model, context.device
+        with nullcontext() if plan.soak else paired_randomness(model, device.type):
+            recorder = RunRecorder(built.precision, plan, after_first_update)
+            loop = ModelFileLoop(built, recorder)
+            with recorder.recording():
+                loop.soak() if plan.soak else loop.train_for_comparison()
+            recorder.note(fingerprint=built.fingerprint)
+            context.had_error |= recorder.fault is not None and recorder.fault.is_exception
+            yield loop
+
+
+class ModelFileLoop:
+    """Decides what runs when. What counts as a fault is the recorder's business."""
+
+    def __init__(self, built: BuiltModel, recorder: RunRecorder) -> None:
+        self.built, self.recorder, self._plan = built, recorder, recorder.plan
+        self._data = built.workload.data
+        validation = built.validation_steps(self._data.validation(built.seed))
+        self.validator = Validator(recorder, validation, built.score_step(validation))
+        self._batches = self._data.training(built.seed)
+
+    def train_for_comparison(self) -> None:
+        plan, recorder, validator = self._plan, self.recorder, self.validator
+        precision = self.built.precision
+        if plan.fp32_fits:
+            calibrate_batch_norms(self.built.first_training_steps(1)[0])
+            validator.record_loss_in_fp32()
+            with strict_fp32(precision.model) as layout:
+                validator.record_untrained_loss(layout)
+        movement = MovementTracker(precision.model, precision.updater)
+        if plan.control:
+            self._take_disturbed_step(plan.control)
+        for point in range(1, VALIDATION_POINTS + 1):
+            self._train_until(round(plan.steps * point / VALIDATION_POINTS))
+            if plan.fp32_fits:
+                validator.record_loss_in_fp32()
+            if point in (1, VALIDATION_POINTS):
+                recorder.note(movement=movement.record())
+                own_loss = None if plan.strict else validator.loss_in_own_precision()
+            if plan.reference and point in _SAME_STEP_POINTS:
+                validator.compare_same_step(plan.reference)
+        recorder.note(weights_moved=recorder.health.weights_moved())
+        if plan.fp32_fits:
+            validator.record_score_in_fp32()
+        if own_loss is not None:
+            validator.compare_own_precision(own_loss)
+
+    def soak(self) -> None:
+        steps, validator = self._plan.steps, self.validator
+        validator.record_untrained_loss()
+        length, longest = steps, LIMITS.longest_soak * steps
+        while True:
+            self._train_until(length)
+            validator.loss_in_own_precision()
+            growing = self.recorder.history.warrants_longer_run(first_checkpoint=length == steps)
+            if length == longest or not growing:
+                break
+            length = min(2 * length, longest)
+        # A rare validation batch can overflow too, so the soak looks beyond the usual ones.
+        if (usual := len(validator.steps)) >= self.built.workload.method.val_batches:
+            batches = self._data.one_epoch(self.built.seed, validation=True)
+            for batch in islice(batches, usual, LIMITS.longest_soak * usual):
+                validator.loss_in_own_precision(self.built.validation_steps([batch]))
+        self.recorder.end_soak()
+
+    def take_step(self) -> None:
+        recorder, precision = self.recorder, self.built.precision
+        batches = islice(self._batches, precision.accumulate)
+        steps = self.built.training_steps(batches, recorder.step + 1)
+        share = precision.accumulate / len(steps)  # under 1 where batches are split
+        recorder.begin_step(steps)
+        while True:
+            for step in steps:
+                batch = step.prepare()
+                with recorder.forward():
+                    loss = step.forward(batch)
+                with recorder.backward():
+                    backward(step, precision.scale(loss if share == 1 else loss * share))
+            if recorder.read_gradients():
+                with recorder.update():
+                    precision.step()
+                break
+            if self._plan.soak:
+                break
+            # The reference trains on this batch, so a fair comparison must as well.
+            recorder.rewind_step()
+        recorder.end_step()
+
+    def _train_until(self, last: int) -> None:
+        while self.recorder.step < last:
+            self.take_step()
+            if self.recorder.step in (1, last):
+                self.recorder.require_finite_state()
+
+    def _take_disturbed_step(self, control: Control) -> None:
+        trained = [w for w in self.built.precision.model.parameters() if w.requires_grad]
+        disturb(trained, control.disturbance, control.draw)
+        self._train_until(1)
+        # Where rounding the weights is itself the damage, a control that kept the disturbance
+        # would suffer alike, and excuse the recipe.
+        disturb(trained, control.disturbance, control.draw, undo=True)

@@ -1,0 +1,93 @@
+"""The replayable steps of a model file."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoprec.training.layout import Layout
+from autoprec.training.precision import Precision
+from autoprec.trials.step import StepKind
+from autoprec.workload.batches import copy_to, split
+from autoprec.workload.data import Batch
+from autoprec.workload.randomness import RandomState, seed_everything
+from autoprec.workload.resolved import ResolvedWorkload
+
+
+@dataclass
+class BuiltModel:
+    """A model file's model, built on one seed and put under one recipe."""
+
+    workload: ResolvedWorkload
+    precision: Precision
+    seed: int
+    split: int
+    fingerprint: str
+    report: Callable[[int], None]
+
+    def training_steps(self, batches: Iterable[Batch], number: int) -> list["ModelFileStep"]:
+        """The passes that make up the update of this number."""
+        return self._steps(StepKind.TRAINING, batches, number)
+
+    def first_training_steps(self, count: int) -> list["ModelFileStep"]:
+        """On the batches that training begins with, but with dropout draws of their own."""
+        return self.training_steps(islice(self.workload.data.training(self.seed), count), -1)
+
+    def validation_steps(self, batches: Iterable[Batch]) -> list["ModelFileStep"]:
+        return self._steps(StepKind.VALIDATION, batches, 0)
+
+    def score_step(self, validation: list["ModelFileStep"]) -> "ModelFileStep | None":
+        """The call of `evaluate` on those steps' batches, if the model file defines it."""
+        if not self.workload.has_evaluate:
+            return None
+        batches = [step.batch for step in validation]
+        return ModelFileStep(self, StepKind.SCORE, batches, None, validation[0].randomness)
+
+    def _steps(
+        self, kind: StepKind, batches: Iterable[Batch], number: int
+    ) -> list["ModelFileStep"]:
+        pieces = [(b.position, piece) for b in batches for piece in split(b.content, self.split)]
+        return [
+            ModelFileStep(self, kind, piece, position, hash((self.seed, number, index)) % 2**32)
+            for index, (position, piece) in enumerate(pieces)
+        ]
+
+
+@dataclass(frozen=True)
+class ModelFileStep:
+    """Implements `ReplayableStep`."""
+
+    built: BuiltModel
+    kind: StepKind
+    batch: Any
+    position: int | None
+    randomness: int | RandomState
+    """A seed, or the generators' saved state."""
+
+    @property
+    def precision(self) -> Precision:
+        return self.built.precision
+
+    def prepare(self) -> Any:
+        model, device = self.precision.model, self.precision.layout.device
+        if isinstance(self.randomness, int):
+            seed_everything(self.randomness, device)
+        else:
+            self.randomness.restore(device)
+        if model.training != (self.kind is StepKind.TRAINING):
+            model.train(not model.training)
+        return copy_to(self.batch, device)
+
+    def forward(self, batch: Any, layout: Layout | None = None) -> Tensor:
+        layout, workload = layout or self.precision.layout, self.built.workload
+        with layout.autocast():
+            if self.kind is StepKind.SCORE:
+                score = workload.evaluate(layout.model, layout.cast(batch))
+                return torch.tensor(-score, dtype=torch.float64, device="cpu")
+            return workload.loss(layout.model, layout.cast(batch))
+
+    def report(self, passes: int) -> None:
+        self.built.report(passes)

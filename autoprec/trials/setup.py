@@ -1,0 +1,18 @@
+"""What a worker is started with."""
+
+from autoprec.core.devices import Hardware
+from autoprec.core.options import Method
+from autoprec.core.records import Record
+
+
+class Setup(Record):
+    """What a worker keeps for its whole life."""
+
+    model_path: str | None = None
+    pickled_workload: bytes | None = None
+    method: Method = Method()
+    device: str | None = None
+    emulated: Hardware | None = None
+    """The GPU whose arithmetic the CPU stands in for."""
+    neighbours: int = 1
+    """How many workers share this machine's cores."""

@@ -1,0 +1,124 @@
+"""What a run measures between its steps: validation, the score, and the same-step test."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import Measure, Pair, on_same_weights
+from autoprec.core.runs import Distance, Run
+from autoprec.core.verdict import judge
+from autoprec.training.layout import Layout
+from autoprec.trials.model_state import ModelState, disturb, is_matrix
+from autoprec.trials.recorder import RunRecorder, RunStopped
+from autoprec.trials.same_step import compare_same_step
+from autoprec.trials.step import ReplayableStep, losses_of, module_that_raised, strict_fp32
+from autoprec.workload.batches import batch_size
+from autoprec.workload.user_code import UserCodeError, is_device_error, is_out_of_memory
+
+_NEAR_ZERO = 1e-3  # exactly zero would make 0/0 of a normalisation
+
+
+class Validator:
+    """Writes what it finds to the recorder, and stops the run at a fault."""
+
+    def __init__(
+        self, recorder: RunRecorder, steps: Sequence[ReplayableStep], score: ReplayableStep | None
+    ) -> None:
+        self.steps, self.score = steps, score
+        self._recorder, self._model = recorder, recorder.precision.model
+        recorder.note(validation_samples=sum(batch_size(step.batch) for step in steps))
+
+    def record_loss_in_fp32(self) -> None:
+        recorder = self._recorder
+        with strict_fp32(self._model) as layout:
+            loss = self._loss(self.steps, layout)
+        recorder.note(validation=(*recorder.run.validation, (recorder.step, loss)))
+
+    def record_score_in_fp32(self) -> None:
+        with strict_fp32(self._model) as layout:
+            self._recorder.note(metric=self._score(layout))
+
+    def record_untrained_loss(self, layout: Layout | None = None) -> None:
+        """The loss of a model that knows nothing, such as log(classes), if it has one."""
+        state = ModelState(self._model)
+        try:
+            for weight in filter(is_matrix, self._model.parameters()):
+                if weight.is_floating_point():
+                    weight.data.mul_(_NEAR_ZERO)
+            if math.isfinite(loss := fmean(losses_of(self.steps, layout))):
+                self._recorder.note(untrained_loss=loss)
+        except UserCodeError:
+            pass
+        finally:
+            state.restore()
+
+    def loss_in_own_precision(self, steps: Sequence[ReplayableStep] | None = None) -> float:
+        return self._loss(steps or self.steps, None)
+
+    def compare_same_step(self, reference: Run) -> None:
+        """Compare the gradients, and stop the run if it can no longer pass."""
+        recorder, plan = self._recorder, self._recorder.plan
+        if found := compare_same_step(recorder.recent_steps, recorder.step):
+            recorder.note(same_steps=(*recorder.run.same_steps, found))
+        if plan.prune and recorder.step < plan.steps:
+            verdict = judge(Pair(recorder.run, reference, plan.controls), plan.rules)
+            if verdict.misses and verdict.controls_wanted <= len(plan.controls):
+                raise RunStopped
+
+    def compare_own_precision(self, own_loss: float) -> None:
+        """Hold the recipe's own validation and score against fp32's, on the final weights."""
+        recorder, plan, own_score = self._recorder, self._recorder.plan, self._score(None)
+        if plan.reference is None:
+            return
+        loss, score = recorder.run.losses[-1], recorder.run.metric
+        recorder.note(own_validation=Distance(own_loss - loss))
+        if score is not None and own_score is not None:
+            recorder.note(own_metric=Distance(score - own_score))
+        for found in on_same_weights(recorder.run, plan.reference, plan.rules.tolerances):
+            if found.missed and found.measure is Measure.OWN_VALIDATION:
+                control = self._scatter(self.steps, loss)
+                recorder.note(own_validation=Distance(own_loss - loss, control))
+            elif found.missed and self.score and score is not None:
+                recorder.note(own_metric=Distance(found.value, self._scatter([self.score], -score)))
+
+    def _loss(self, steps: Sequence[ReplayableStep], layout: Layout | None) -> float:
+        with self._recorder.validating(steps, watched=layout is None):
+            losses = losses_of(steps, layout)
+            for step, loss in zip(steps, losses, strict=True):
+                if not math.isfinite(loss):
+                    self._recorder.current_steps = [step]
+                    raise self._recorder.stop("non-finite", "NaN in validation")
+        return fmean(losses)
+
+    def _score(self, layout: Layout | None) -> float | None:
+        if self.score is None:
+            return None
+        with self._recorder.validating([self.score], watched=layout is None):
+            try:
+                score = -losses_of([self.score], layout)[0]
+            except UserCodeError as error:
+                cause = error.__cause__ or error
+                in_model = module_that_raised(self._model, cause) is not None
+                if layout or in_model or is_out_of_memory(cause) or is_device_error(cause):
+                    raise
+                # The scoring code's own, as `.numpy()` is for bf16: no fault of the recipe.
+                self._recorder.note(evaluate_error=str(error).partition("\n")[0])
+                return None
+            if not math.isfinite(score):
+                raise self._recorder.stop("non-finite", f"evaluate() is {score}")
+        return score
+
+    def _scatter(self, steps: Sequence[ReplayableStep], true: float) -> float:
+        """How far fp32's own result moves when its weights are disturbed by rounding."""
+        state, squares = ModelState(self._model), []
+        for draw in range(LIMITS.controls):
+            with strict_fp32(self._model) as layout:
+                disturb(
+                    self._model.parameters(), self._recorder.plan.recipe.precision.rounding, draw
+                )
+                value = fmean(losses_of(steps, layout))
+            state.restore()
+            if math.isfinite(value):
+                squares.append((value - true) ** 2)
+        return math.sqrt(fmean(squares or [0.0]))

@@ -1,0 +1,82 @@
+"""A recipe in the running, and how far the search has got with it."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from autoprec.core.findings import Diagnosis, Finding
+from autoprec.core.modes import Mode
+from autoprec.core.recipe import Recipe
+from autoprec.core.results import Performance
+from autoprec.core.runs import Run
+from autoprec.evaluation.tester import RecipeResult
+
+
+class State(Enum):
+    UNTRIED = "untried"
+    FAILED = "failed"
+    PASSED = "passed"
+    CONFIRMED = "confirmed"
+    GIVEN_UP = "given up"
+    EXCLUDED = "excluded"
+
+
+class Exclusion(Enum):
+    """Why a candidate is never tried."""
+
+    UNAVAILABLE = "not on this hardware"
+    OUT_OF_MEMORY = "out of memory"
+    NOT_ASKED_FOR = "not asked for"
+    NO_NATIVE_BF16 = "no native bf16"
+    RAISES = "raises an error"
+
+
+@dataclass(eq=False)
+class Candidate:
+    start: Recipe
+    """The reference's settings in one mode, with any speed switches. Repairs build on it."""
+    recipe: Recipe = field(init=False)
+    """As it now is."""
+    state: State = State.UNTRIED
+    exclusion: Exclusion | None = None
+    failure: str = ""
+    """Why it last failed, in a few words."""
+    changes: int = 0
+    """How many knobs it turns. Among equals, fewer is better."""
+    performance: Performance | None = None
+    trial: RecipeResult | None = None
+    confirmation: RecipeResult | None = None
+    soak: Run | None = None
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    """Of its latest failure."""
+    findings: list[Finding] = field(default_factory=list)
+    motives: dict[str, Finding] = field(default_factory=dict)
+    """For each knob, the finding that first called for it."""
+    seeds: list[int] = field(default_factory=list)
+    """Those that the search has seen, and so must pass; a confirmation takes a new one."""
+    rejected: set[Recipe] = field(default_factory=set)
+    trials: int = 0
+    rank: int = 0
+    """Its place by the objective, from 0. The study minimises it: timings would add noise."""
+
+    def __post_init__(self) -> None:
+        self.recipe = self.start
+
+    def __str__(self) -> str:
+        return self.start.variant.label(Recipe())
+
+    @property
+    def mode(self) -> Mode:
+        return self.start.precision
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.start.is_baseline
+
+    @property
+    def is_proven(self) -> bool:
+        confirmation = self.confirmation if self.state is State.CONFIRMED else None
+        return confirmation is not None and confirmation.verdict.status == "passed"
+
+    @property
+    def in_the_running(self) -> bool:
+        return self.state not in (State.GIVEN_UP, State.EXCLUDED)

@@ -1,0 +1,220 @@
+"""Taking one candidate from a first trial, through repair and simplifying, to confirmation."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from autoprec.core.findings import Cause, Diagnosis
+from autoprec.core.knobs import Effect, Modules
+from autoprec.core.recipe import KNOBS, Recipe
+from autoprec.core.runs import Run
+from autoprec.core.verdict import same_step_speaks
+from autoprec.evaluation.tester import RecipeResult, RecipeTester, ReferenceFailure, SeedFor
+from autoprec.tuning.candidate import Candidate, State
+from autoprec.tuning.reference import is_allowed, open_knobs
+from autoprec.tuning.study import BATCH, PendingTrial, Study
+
+logger = logging.getLogger(__name__)
+
+_MOST_TRIALS = 12
+_MOST_CONFIRMATIONS = 4
+# Faults of the workload, which no mode escapes.
+_FATAL_CAUSES: tuple[Cause, ...] = ("bad-data", "invalid-math")
+
+
+class CandidateTrials:
+    """Each method runs trials of the study, and moves the candidate to its next state."""
+
+    def __init__(self, tester: RecipeTester, study: Study) -> None:
+        self._tester, self._study, self._executor = tester, study, tester.executor
+
+    def try_as_it_is(self, candidate: Candidate) -> None:
+        self._adopt(candidate, self._try(candidate, candidate.recipe))
+
+    def repair(self, candidate: Candidate) -> None:
+        """Try the remedies, then let the sampler turn the knobs that can reach the fault."""
+        base, remedies = candidate.recipe, list(candidate.diagnosis.remedies)
+        knobs = open_knobs(self._executor, candidate.diagnosis.knobs)
+        suspects = [module for remedy in remedies for module in remedy.keep_fp32]
+        logger.info("%s: repairing with %s", candidate, ", ".join(knobs) or "no knob in reach")
+        while candidate.trials < _MOST_TRIALS:
+            remedies = [
+                remedy
+                for remedy in remedies
+                if is_allowed(self._executor, remedy, base)
+                and not self._is_rejected(candidate, remedy)
+            ]
+            if remedies:
+                batch = [self._study.enqueue(remedies.pop(0), self._tester.reference)]
+            elif _with_a_range(knobs):
+                batch = [self._study.explore([base], knobs, suspects) for _ in range(BATCH)]
+            else:
+                break
+            self.prefetch(pending.recipe for pending in batch)
+            candidate.trials += len(batch)
+            results = [self._test(candidate, pending) for pending in batch]
+            if passing := [result for result in results if not result.failed]:
+                self._adopt(candidate, min(passing, key=lambda found: self._changes(found.recipe)))
+                return
+            for result in results:
+                self._note_failure(candidate, result.recipe, result.run)
+                # Mending one fault may uncover the next, whose remedy builds on this recipe.
+                remedies[:0] = result.diagnosis.remedies
+            nearest = min(results, key=lambda result: result.verdict.excess)
+            if candidate.trial is None or nearest.verdict.excess < candidate.trial.verdict.excess:
+                candidate.trial, candidate.recipe = nearest, nearest.recipe
+                candidate.failure = nearest.verdict.reason
+        candidate.state = State.GIVEN_UP
+
+    def explore(self, candidates: Sequence[Candidate], trials: int) -> None:
+        """Let the sampler roam over these and every knob until the study has this many trials."""
+        by_variant = {c.start.variant: c for c in candidates if c.trial or c.in_the_running}
+        for candidate in by_variant.values():
+            if candidate.state is State.UNTRIED and len(self._study.summaries) < trials:
+                self.try_as_it_is(candidate)
+        repairs = [name for name, knob in KNOBS.items() if knob.effect is not Effect.SPEED]
+        knobs = open_knobs(self._executor, _with_a_range(repairs))
+        while by_variant and (left := trials - len(self._study.summaries)) > 0:
+            bases = [candidate.recipe for candidate in by_variant.values()]
+            batch = [self._study.explore(bases, knobs) for _ in range(min(BATCH, left))]
+            self.prefetch(pending.recipe for pending in batch)
+            for pending in batch:
+                candidate = by_variant[pending.recipe.variant]
+                result = self._test(candidate, pending)
+                mendable = candidate.state in (State.FAILED, State.GIVEN_UP) and candidate.trial
+                if mendable and not (result.failed or self._is_rejected(candidate, pending.recipe)):
+                    self._adopt(candidate, result)
+
+    def prefetch(self, recipes: Iterable[Recipe]) -> None:
+        seed = self._tester.seed(SeedFor.SEARCH)
+        self._executor.prefetch(self._tester.paired_trial(recipe, seed) for recipe in recipes)
+
+    def simplify(self, candidate: Candidate) -> None:
+        """Undo each change that the pass does not need."""
+        for knob in candidate.recipe.changes(candidate.start):
+            simpler = candidate.recipe.replace(**{knob: getattr(candidate.start, knob)})
+            if not self._is_rejected(candidate, simpler):
+                result = self._try(candidate, simpler)
+                if result.failed:
+                    candidate.rejected.add(self._essence(simpler))
+                else:
+                    self._adopt(candidate, result)
+
+    def confirm(self, candidate: Candidate) -> None:
+        """Pass as the recipe will be saved, then soak on another seed."""
+        tester, trial = self._tester, candidate.trial
+        assert trial is not None
+        tester.steps_ahead = 2 * self._executor.method.steps
+        confirmation, seed = trial, trial.run.seed
+        if self._needs_fresh_seed(trial):
+            seed = tester.seed(SeedFor.CONFIRMATION) + len(candidate.seeds)
+        is_reference = tester.is_reference(candidate.recipe, candidate.performance)
+        if trial.verdict.status == "passed" and not is_reference:
+            steps = tester.full_length(candidate.recipe)
+            if (seed, candidate.recipe) != (trial.run.seed, trial.recipe):
+                confirmation = tester.test(candidate.recipe, seed, steps)
+            # The saved recipe must be the one that was tested, starting scale and all.
+            while not confirmation.failed:
+                candidate.recipe = self._settled(confirmation)
+                if candidate.recipe == confirmation.recipe:
+                    break
+                confirmation = tester.test(candidate.recipe, seed, steps)
+        if confirmation.failed:
+            candidate.seeds.append(seed)
+            candidate.trial = confirmation
+            self._fail(candidate, confirmation.run, confirmation.verdict.reason)
+            if len(candidate.seeds) >= _MOST_CONFIRMATIONS:
+                candidate.state = State.GIVEN_UP
+            return
+        tester.steps_ahead = 0
+        soak = tester.soak(candidate.recipe)
+        if soak.diagnosis and soak.diagnosis.is_divergence:
+            tester.require_stable_reference(candidate.mode, soak.seed)
+        if soak.fault or soak.diagnosis:
+            self._fail(candidate, soak, soak.fault.summary if soak.fault else "diverges")
+        else:
+            candidate.state, candidate.confirmation, candidate.soak = (
+                State.CONFIRMED,
+                confirmation,
+                soak,
+            )
+
+    def _needs_fresh_seed(self, trial: RecipeResult) -> bool:
+        """One seed will do where the same step vouches for the recipe, and nothing was fitted."""
+        recipe = trial.recipe
+        fitted = recipe.twin != self._tester.reference
+        return recipe.precision.half_optimizer or fitted or not same_step_speaks(trial.run)
+
+    def _try(self, candidate: Candidate, recipe: Recipe) -> RecipeResult:
+        return self._test(candidate, self._study.enqueue(recipe, self._tester.reference))
+
+    def _test(self, candidate: Candidate, pending: PendingTrial) -> RecipeResult:
+        tester, recipe = self._tester, pending.recipe
+        seed, steps = tester.seed(SeedFor.SEARCH), self._executor.method.steps
+        longer = tester.full_length(recipe)
+        tester.steps_ahead = 2 * steps + (2 * longer if longer > steps else 0)
+        if tester.is_reference(recipe, candidate.performance):
+            result = tester.test_reference(seed)
+        else:
+            result = tester.test(recipe, seed)
+        for seen in candidate.seeds:
+            if not result.failed:
+                result = tester.test(recipe, seen, tester.full_length(recipe))
+        self._study.tell(
+            pending,
+            result.verdict,
+            cost=candidate.rank + self._changes(recipe) / 10,
+            pruned=result.failed and result.run.steps < steps,
+        )
+        return result
+
+    def _adopt(self, candidate: Candidate, result: RecipeResult) -> None:
+        candidate.trial, candidate.recipe = result, result.recipe
+        if result.failed:
+            self._fail(candidate, result.run, result.verdict.reason)
+            return
+        candidate.recipe = self._settled(result)
+        candidate.state, candidate.changes = State.PASSED, self._changes(result.recipe)
+
+    def _fail(self, candidate: Candidate, run: Run, reason: str) -> None:
+        candidate.state, candidate.failure = State.FAILED, reason
+        candidate.diagnosis = run.diagnosis or Diagnosis()
+        self._note_failure(candidate, candidate.recipe, run)
+
+    def _note_failure(self, candidate: Candidate, recipe: Recipe, run: Run) -> None:
+        candidate.rejected.add(self._essence(recipe))
+        diagnosis = run.diagnosis or Diagnosis()
+        for finding in diagnosis.findings:
+            if finding.cause in _FATAL_CAUSES:
+                raise ReferenceFailure(self._tester.fp32_trial(run.seed).plan, run)
+            places = [(known.cause, known.phase, known.module) for known in candidate.findings]
+            if (finding.cause, finding.phase, finding.module) not in places:
+                candidate.findings.append(finding)
+                logger.info("%s: found %s (%s)", candidate, finding.cause, finding.place)
+        for knob in diagnosis.knobs:
+            candidate.motives.setdefault(knob, diagnosis.findings[0])
+
+    def _settled(self, result: RecipeResult) -> Recipe:
+        """The recipe with a starting scale that needs no skips, and a notch to spare."""
+        recipe = result.recipe
+        skipped = [run.lowest_scale or 1.0 for run in result.runs if run.skips]
+        if not skipped or not recipe.loss_scale or "loss_scale" in self._executor.method.pin:
+            return recipe
+        floor = min(1.0, recipe.loss_scale.init)
+        return recipe.starting_at(max(min(skipped) / 2, floor))
+
+    def _changes(self, recipe: Recipe) -> int:
+        return len(recipe.changes(self._tester.reference))
+
+    def _essence(self, recipe: Recipe) -> Recipe:
+        """The recipe without what does not count as a change."""
+        changed = recipe.changes(self._tester.reference)
+        plain = self._tester.reference.in_mode(recipe.precision)
+        return plain.replace(**{knob: getattr(recipe, knob) for knob in changed})
+
+    def _is_rejected(self, candidate: Candidate, recipe: Recipe) -> bool:
+        return self._essence(recipe) in candidate.rejected
+
+
+def _with_a_range(knobs: Iterable[str]) -> list[str]:
+    """Modules come from a diagnosis; a sampler would choose among hundreds blindly."""
+    return [name for name in knobs if not isinstance(KNOBS[name].values, Modules)]
