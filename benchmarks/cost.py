@@ -3,11 +3,12 @@
     python benchmarks/cost.py [--no-download] [NAME.py ...]
 
 Both run as commands, with one precision asked for and CUDA's arithmetic emulated. The referee
-retrains each answer on seeds that neither search saw.
+retrains each answer on seeds that neither search saw. Each row and its recipes go to stderr.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,75 +18,66 @@ from statistics import median
 
 import torch
 import yaml
-from accept import Miss, retrain
-from plain_optuna import DTYPES
+from accept import EXTRA_FP32_SHARE, Miss, fp32_share, retrain
 from tabulate import tabulate
 
 HERE = Path(__file__).parent
 SUITES = HERE.parent / "suites"
 MINILM_STEPS = 20
+# autoprec gives its workers these. Without them the rival's threads would spin on a busy machine.
+THREAD_WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000"}
 
 
 def timed(*arguments):
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-    return json.loads(done.stdout or "{}"), time.perf_counter() - start
+    """A search's recipe, training steps and seconds."""
+    command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, env=THREAD_WAITING | os.environ)
+    seconds = time.perf_counter() - start
+    if not done.stdout:  # a crash must not count as a refusal
+        raise SystemExit(f"{' '.join(command)} gave no answer:\n{done.stderr}")
+    answer = json.loads(done.stdout)
+    return answer["recipe"], answer["training_steps"], seconds
 
 
 def with_autoprec(model, precision, *options):
     target = "a100" if precision.startswith("bf16") else "t4"
     with tempfile.TemporaryDirectory() as out:
         options = ["--target", target, "--precision", precision, "--out", out, *options]
-        answer, seconds = timed("-m", "autoprec", "tune", model, *options, "--json")
-    return answer["recipe"], answer["training_steps"], seconds
+        return timed("-m", "autoprec", "tune", model, *options, "--json")
 
 
 def with_plain_optuna(model, precision, *options):
-    """Steps are None where it gave up or crashed without a count."""
-    options = ["--emulate", "--precision", precision, *options]
-    answer, seconds = timed(HERE / "plain_optuna.py", model, *options)
-    recipe = None
-    if pick := answer.get("pick"):
-        config = pick["config"]
-        recipe = {"precision": precision, "eps": config["eps"], "clip_norm": config["clip"]}
-        recipe["lr_scale"] = config["lr_mult"]
-        if "log2_init_scale" in config:
-            init, interval = 2.0 ** config["log2_init_scale"], config["growth_interval"]
-            recipe["loss_scale"] = {"init": init, "growth_interval": interval}
-    return recipe, answer.get("total_training_steps"), seconds
+    return timed(HERE / "plain_optuna.py", model, "--precision", precision, *options)
 
 
 def judged(case, expected, recipe):
-    """Right is a recipe that holds when retrained, or none where none is known."""
+    """Right is a recipe that holds when retrained and is not largely fp32, or a fair refusal."""
     if recipe is None:
         return "right" if expected["outcome"] in ("unfixable", "repair-or-refuse") else "no recipe"
     try:
         retrain(case, expected, recipe)
     except Miss:
         return "false pass"
+    share = fp32_share(case, recipe)
+    if share > fp32_share(case, expected.get("fix", {})) + EXTRA_FP32_SHARE:
+        return f"holds, {share:.0%} in fp32"
     return "right"
 
 
 def compare(name, expected):
-    case, row = SUITES / "cases" / name, [name.removesuffix(".py")]
+    case, row, recipes = SUITES / "cases" / name, [name.removesuffix(".py")], []
     for search in (with_autoprec, with_plain_optuna):
-        if search is with_plain_optuna and expected["precision"] not in DTYPES:
-            row += ["no such mode", None, None]
-            continue
         recipe, steps, seconds = search(case, expected["precision"])
         row += [judged(case, expected, recipe), steps, seconds]
-    print(*row, file=sys.stderr)
+        recipes.append(recipe)
+    print(row, *recipes, sep="\n  ", file=sys.stderr)
     return row
 
 
 def totals(rows):
-    def column(index):
-        return [row[index] for row in rows if row[index] is not None]
-
-    summary = ["right, or median"]
-    for first in (1, 4):
-        summary.append(f"{column(first).count('right')} of {len(column(first + 2))}")
-        summary += [median(column(index) or [0]) for index in (first + 1, first + 2)]
+    columns, summary = list(zip(*rows, strict=True)), ["right, or median"]
+    for verdicts, steps, seconds in (columns[1:4], columns[4:7]):
+        summary += [f"{verdicts.count('right')} of {len(rows)}", median(steps), median(seconds)]
     return summary
 
 
