@@ -23,6 +23,7 @@ from referee import RECIPE_KEYS, gap, train
 Record = dict[str, Any]
 SEEDS = (1010, 1011, 1012)
 GAP_LIMIT = 0.02  # known fixes score under 1%, real damage over 16%
+SKIPPED_SHARE = 0.25  # of the steps; a collapsing scale skips 25 of 60
 EXTRA_FP32_SHARE = 0.25  # of the parameters, beyond the known fix
 OPTIMIZER_DEFAULTS = {
     "eps": None,
@@ -70,16 +71,21 @@ def optimizer_changes(recipe: Record) -> Record:
     }
 
 
-def retrain(case: Path, expected: Record, recipe: Record) -> None:
-    """Train the recipe in plain PyTorch beside fp32, on seeds that tuning does not use."""
+def retrain(case: Path, expected: Record, recipe: Record) -> float:
+    """Train the recipe in plain PyTorch beside fp32, on seeds that tuning does not use.
+
+    Returns the largest share of steps that a real loop would skip. The referee replays those, so
+    they leave no mark on its curves.
+    """
     steps, diverges = expected.get("steps", 60), expected.get("cause") == "divergence"
-    gaps = []
+    gaps, skipped = [], 0.0
     for seed in SEEDS:
         run = train(case, {key: recipe[key] for key in RECIPE_KEYS & recipe.keys()}, steps, seed)
         require(not run.fault, f"the recipe fails when retrained: {run.fault}")
         reference = train(case, optimizer_changes(recipe) if diverges else {}, steps, seed)
         require(not reference.fault, f"fp32 fails with the same settings: {reference.fault}")
         gaps.append(gap(run, reference))
+        skipped = max(skipped, run.replays / steps)
         if diverges:
             known = train(case, expected["fix"], steps, seed).val_losses
             learned = (run.val_losses[0] - run.val_losses[-1]) / (known[0] - known[-1])
@@ -87,6 +93,7 @@ def retrain(case: Path, expected: Record, recipe: Record) -> None:
                 learned >= 0.75, f"stable, but learns only {learned:.0%} of what a lower LR does"
             )
     require(fmean(gaps) <= GAP_LIMIT, f"retrained, the recipe is {fmean(gaps):.1%} behind fp32")
+    return skipped
 
 
 def judge_recipe(case: Path, expected: Record, recipe: Record) -> None:
@@ -110,7 +117,14 @@ def judge_recipe(case: Path, expected: Record, recipe: Record) -> None:
         share <= fp32_share(case, known) + EXTRA_FP32_SHARE,
         f"{share:.0%} of the parameters kept in fp32",
     )
-    retrain(case, expected, recipe)
+    skipped = retrain(case, expected, recipe)
+    require(skipped <= SKIPPED_SHARE, f"the loss scaler would skip {skipped:.0%} of the steps")
+    if expected.get("hidden_from_loss"):
+        module = expected["module"]
+        require(
+            any(f"{kept}.".startswith(f"{module}.") for kept in recipe.get("keep_fp32") or []),
+            f"the loss hides the fault, and nothing in {module} is kept in fp32",
+        )
 
 
 def judge_diagnosis(expected: Record, status: int, answer: Record) -> None:
@@ -122,13 +136,8 @@ def judge_diagnosis(expected: Record, status: int, answer: Record) -> None:
     if expected["outcome"] == "healthy":
         return
     first = answer["findings"][0]
-    require(
-        first["cause"] == expected.get("cause", first["cause"]), f"diagnose blamed {first['cause']}"
-    )
-    require(
-        first["phase"] in expected.get("phases", [first["phase"]]),
-        f"diagnose blamed the {first['phase']} phase",
-    )
+    require(first["cause"] == expected["cause"], f"diagnose blamed {first['cause']}")
+    require(first["phase"] in expected["phases"], f"diagnose blamed the {first['phase']} phase")
     if "module" in expected:
         require(
             f"{first['module']}.".startswith(f"{expected['module']}."),
@@ -173,7 +182,7 @@ def check_referee(case: Path, expected: Record) -> None:
         judge_recipe(case, expected, plain | expected.get("fix", {}))
     if expected["outcome"] != "healthy":
         try:
-            retrain(case, expected, plain)
+            judge_recipe(case, expected, plain)
         except Miss:
             return
         raise Miss("the referee passes the unrepaired recipe")

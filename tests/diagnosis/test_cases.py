@@ -16,6 +16,20 @@ def test_every_case_has_its_answer():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+def test_an_answer_leaves_out_nothing_that_is_checked(name):
+    expected = EXPECTED[name]
+    required = {
+        "healthy": set(),
+        "unfixable": {"cause", "phases"},
+        "repair": {"cause", "phases", "fix"},
+        "repair-or-refuse": {"cause", "phases", "fix"},
+    }[expected["outcome"]]
+    if "keep_fp32" in expected.get("fix", {}):
+        required.add("module")
+    assert required <= expected.keys()
+
+
+@pytest.mark.parametrize("name", EXPECTED)
 def test_case(name):
     expected = EXPECTED[name]
     target = "a100" if expected["precision"].startswith("bf16") else "t4"
@@ -28,8 +42,8 @@ def test_case(name):
 
     assert result.status == "faulty"
     first = result.findings[0]
-    assert first.cause == expected.get("cause", first.cause)
-    assert first.phase in expected.get("phases", [first.phase])
+    assert first.cause == expected["cause"]
+    assert first.phase in expected["phases"]
     assert first.remedy
     if "module" in expected:
         assert f"{first.module}.".startswith(f"{expected['module']}.")
@@ -37,7 +51,7 @@ def test_case(name):
         assert f"{name}:" in first.source
     if expected["outcome"] == "unfixable":
         assert result.fix is None
-    elif expected["outcome"] == "repair":
+    elif expected["outcome"] == "repair" or result.fix is not None:
         known = expected["fix"]
         assert result.fix.changes(autoprec.Recipe()) == list(known)
         for module in result.fix.keep_fp32:

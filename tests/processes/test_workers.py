@@ -104,7 +104,7 @@ def plain_model():
     assert not fault or result.findings[0].cause == "overflow"
     log = passes(project)
     assert {alive for _, alive, timed in log if not timed} == {1}
-    assert {alive for _, alive, timed in log if timed} <= {1, 2}
+    assert {alive for _, alive, timed in log if timed} in ({1}, {2}, {1, 2})
 
 
 @pytest.mark.skipif("PYTHONHASHSEED" in os.environ, reason="the caller's own choice is kept")
@@ -142,4 +142,4 @@ def test_the_study_opens_in_optuna_dashboard(model_file, launch):
     assert listener.ip == "127.0.0.1"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://127.0.0.1:{listener.port}/api/studies/0", timeout=60) as reply:
-        assert len(json.load(reply)["trials"]) == len(result.trials)
+        assert len(json.load(reply)["trials"]) == len(result.trials) == 5

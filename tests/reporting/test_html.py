@@ -248,7 +248,9 @@ def test_any_numbers_are_drawn_inside_the_charts(values):
     run = RUN.replace(train_losses=tuple(values), validation=points, scales=points, ranges=ranges)
     trials = tuple(TRIAL.replace(gap=value, speedup=values[n - 1]) for n, value in points)
     page = page_of(curves=Curves(candidate=run, soak=run), trials=trials)
-    for part in page.findall(".//svg/*"):
+    parts = page.findall(".//svg/*")
+    assert parts or not any(map(math.isfinite, values))
+    for part in parts:
         place = " ".join(value for name, value in part.items() if name != "class")
         assert not re.search("nan|inf", place)
         assert all(abs(float(number)) <= 1000 for number in re.findall(r"-?[\d.]+", place))
@@ -266,7 +268,7 @@ def test_names_and_messages_stay_text():
             recipe=recipe,
             hardware=RESULT.hardware.replace(name=text),
             candidates=(RESULT.candidates[0].replace(reason=text, changes=(text,)),),
-            findings=(Finding(cause=text, message=text, remedy=text, module=text),),
+            findings=(Finding.model_construct(cause=text, message=text, remedy=text, module=text),),
             trials=(TRIAL.replace(reason=text),),
             curves=Curves(candidate=run, soak=run),
             **dict.fromkeys(["changes", "shown", "notes"], (text,)),

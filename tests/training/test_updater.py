@@ -180,7 +180,7 @@ def test_eps_reaches_only_the_weights_stored_in_half(mode, build):
         moved = (flat(model[0]) - half).norm(), (flat(model[3]) - kept).norm()
         train(model, precision, steps=2)
         (group,) = optimizer.param_groups
-        assert (len(group["params"]), group.get("step", 3)) == (6, 3)
+        assert (len(group["params"]), group.get("step")) == (6, 3 if build is Lamb else None)
         return moved
 
     (half, kept), (damped_half, same_kept) = moves(None), moves(100.0)

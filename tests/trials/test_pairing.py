@@ -61,6 +61,7 @@ def test_a_dropout_whose_mask_depends_on_dtype_is_paired_all_the_same(train):
     )
     assert paired.fault is None
     assert paired.train_losses == pytest.approx(reference.train_losses, abs=0.01)
+    assert len(stock_fp16.train_losses[:30]) == len(stock_fp32.train_losses) == 30
     assert stock_fp16.train_losses[:30] != pytest.approx(stock_fp32.train_losses, abs=0.01)
 
 

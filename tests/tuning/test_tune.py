@@ -3,6 +3,10 @@ import pytest
 from optuna.storages.journal import JournalFileBackend
 
 import autoprec
+from autoprec.core.options import Options
+from autoprec.core.progress import Progress
+from autoprec.evaluation.tester import RecipeTester
+from autoprec.execution.executor import open_executor, resolve_target
 from autoprec.reporting.text import tune_text
 
 # Few, large matmuls: the least work that is compute-bound on a T4.
@@ -72,6 +76,7 @@ def test_a_p100_never_gets_bf16_or_tf32(model_file, objective):
     result = tune(model_file(), target="p100", objective=objective)
     assert result.recipe.precision.half != "bf16"
     assert result.recipe.precision != "tf32"
+    assert statuses(result)["tf32"] == "unavailable"
     assert "no Tensor Cores" in " ".join(result.notes)
 
 
@@ -121,10 +126,23 @@ def test_a_pinned_knob_stays_and_the_refusal_points_to_fp32_weights(cases, proje
 
 
 def test_a_better_learning_rate_does_not_pay_for_precision_damage(cases, project):
+    options, target = resolve_target(Options(target="a100"))
+    with open_executor(cases / "gentle_sgd.py", options, target, Progress()) as executor:
+        tester = RecipeTester(executor, autoprec.Recipe())
+        damaged, sound = (
+            tester.test(autoprec.Recipe(precision=mode, lr_scale=2), seed=0)
+            for mode in ("bf16-true", "bf16-mixed")
+        )
+    assert damaged.run.losses[-1] < damaged.pair.reference.losses[-1]  # ahead of plain fp32
+    assert damaged.failed
+    assert damaged.verdict.reason.endswith("with equal settings")
+    assert sound.verdict.status == "passed"  # so the rate itself is not what fails
+
+
+def test_exploring_finds_no_recipe_for_updates_that_round_away(cases, project):
     result = tune(cases / "gentle_sgd.py", target="a100", precision="bf16-true", trials=12)
-    faster = [trial for trial in result.trials if trial.recipe.lr_scale > 1.3]
     assert result.status == "none"
-    assert all(trial.status == "failed" for trial in faster)
+    assert {trial.status for trial in result.trials} == {"failed"}
 
 
 def test_divergence_is_mended_in_fp32_first_without_the_pinned_knob(cases, project):

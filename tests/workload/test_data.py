@@ -131,7 +131,7 @@ def test_an_endless_stream_needs_no_validation_data():
     data = data_of(stream, None)
     held_out = [batch.content.tolist() for batch in data.validation(0)]
     assert len(held_out) == 4
-    assert not any(batch in held_out for batch in first(data, 20))
+    assert [batch in held_out for batch in first(data, 20)] == [False] * 20
 
 
 def test_a_single_batch_is_said_to_serve_twice():
@@ -145,6 +145,7 @@ def test_data_made_on_import_is_the_same_in_every_worker(trials):
     one = trials(code).run()
     torch.seed()
     assert trials(code).run().fingerprint == one.fingerprint
+    assert trials(code.replace("randn", "rand")).run().fingerprint != one.fingerprint
 
 
 # Too slight to move the gap, and only late in the run.
