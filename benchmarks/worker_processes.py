@@ -26,8 +26,10 @@ from statistics import median
 from types import ModuleType, SimpleNamespace
 
 import psutil
-from autoprec.trials.worker import Setup, Worker
 from tabulate import tabulate
+
+from autoprec.execution.worker import Worker
+from autoprec.trials.setup import Setup
 
 CRASHES = 3
 SECONDS_TO_DIE = 3

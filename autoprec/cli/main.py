@@ -66,7 +66,8 @@ def _interrupted(*_: object) -> NoReturn:
     if os.isatty(2):
         _write(2, "")  # leave the progress bar's line
     resumes = "tune" in sys.argv[1:2]
-    _report("interrupted", "run the same command to carry on" if resumes else "nothing to report")
+    advice = "any recipe confirmed so far is saved; run the same command to carry on"
+    _report("interrupted", advice if resumes else "nothing to report")
     os._exit(130)
 
 

@@ -71,6 +71,10 @@ class Limits:
 
     controls: int = 6
     """The most that a miss on the curve gets. Calibrated."""
+    fewest_controls: int = 2
+    hopeless_scatter: float = 10.0
+    """The fewest will do if their scatter would have to be this many times larger to explain a
+    miss in the loss. Two draws understate it so far once in 100 times."""
     update_controls: int = 1
     """Fewer will do for the updates: chaos moves their ratio by a fifth at most. Calibrated."""
     control_disturbance: float = 4.0
@@ -79,6 +83,9 @@ class Limits:
     """How many of the controls' root-mean-square differences from fp32 are added to a limit."""
     seeds: int = 3
     """A miss that chaos could still explain is decided by the majority of this many seeds."""
+    coarse_distance: float = 0.2
+    """Where the control moves the gradient this far, the same step sees only gross damage. A gap
+    beyond one scatter then fails if every seed has it, as chance does once in about 200 times."""
     gross_miss: float = 5.0
     """Validation on equal weights that misses by this factor needs no second seed."""
 

@@ -23,6 +23,8 @@ class Measure(Enum):
     # Between two runs, which chaos can part. Their controls are further runs.
     UPDATES = "updates"
     BEHIND = "behind"
+    LAG = "lag"
+    """The same gap against a narrower limit, where the gradients are too coarse to vouch."""
     AHEAD = "ahead"
     FINAL_LOSS = "final loss"
     METRIC = "metric"
@@ -59,6 +61,15 @@ class Comparison(Record):
     def missed(self) -> bool:
         return self.excess > 1 + 1e-6  # a drop of exactly one sample must not fail on rounding
 
+    @property
+    def beyond_any_scatter(self) -> bool:
+        """Whether further controls could hardly explain the miss. A score moves in jumps, so a few
+        equal ones do not show that."""
+        if self.scatter is None or self.measure is Measure.METRIC:
+            return False
+        needed = self.scatter + (self.value - self.limit) / LIMITS.scatter_multiple
+        return needed > LIMITS.hopeless_scatter * self.scatter
+
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison | None:
     return max(comparisons, key=lambda comparison: comparison.excess, default=None)
@@ -90,6 +101,11 @@ def damaged(step: SameStep) -> bool:
     return step.batches >= LIMITS.same_step_batches and gradients(step).missed
 
 
+def rounding_noise(run: Run) -> float:
+    """The most that rounding the weights alone was seen to move the whole gradient."""
+    return max((step.total.control or 0.0 for step in run.same_steps), default=0.0)
+
+
 def on_same_weights(run: Run, reference: Run, tolerances: Tolerances) -> Iterator[Comparison]:
     """Validation in the recipe's own precision, against the same weights in fp32."""
     if shift := run.own_validation:
@@ -117,6 +133,12 @@ def curves(pair: Pair, tolerances: Tolerances, *, hold_final_loss: bool) -> Iter
     if learns(reference):
         behind = _against_controls(pair, Measure.BEHIND, gap, tolerances.loss)
         yield behind.replace(complaint=f"{percent(behind.value)} behind fp32")
+        if behind.scatter and not behind.missed and rounding_noise(run) > LIMITS.coarse_distance:
+            limit, complaint = (
+                tolerances.loss + behind.scatter,
+                f"{percent(behind.value)} behind fp32",
+            )
+            yield behind.replace(measure=Measure.LAG, limit=limit, complaint=complaint)
         limit = LIMITS.ahead_tolerances * tolerances.loss
         ahead = _against_controls(pair, Measure.AHEAD, lambda *runs: -gap(*runs), limit)
         yield ahead.replace(complaint=f"trains differently, {percent(ahead.value)} ahead of fp32")

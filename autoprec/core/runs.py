@@ -56,8 +56,12 @@ class Run(Record):
     own_metric: Distance | None = None
     """How much lower `evaluate` is in the recipe's own precision."""
     evaluate_error: str | None = None
-    """What `evaluate`'s own code raised in that precision, as `.numpy()` does for bf16."""
+    """What `evaluate`'s own code raised in that precision."""
+    numpy_of_bf16: str | None = None
+    """The line at which `evaluate` hands bf16 to NumPy, which would raise outside a trial."""
     same_steps: tuple[SameStep, ...] = ()
+    same_step_error: str | None = None
+    """What was raised when a step was made again in fp32."""
     movement: dict[str, Movement] = {}  # noqa: RUF012 - pydantic copies defaults
     validation_samples: int = 0
     scales: tuple[tuple[int, float], ...] = ()

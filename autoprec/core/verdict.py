@@ -71,19 +71,27 @@ class Verdict(Record):
     @property
     def controls_wanted(self) -> int:
         """How many control runs it takes before the misses may be believed."""
-        missed = {miss.measure for miss in self.misses}
-        if Measure.UPDATES in missed:
+        if any(miss.measure is Measure.UPDATES for miss in self.misses):
             return LIMITS.update_controls
-        return 0 if missed.isdisjoint(_CURVE) else LIMITS.controls
+        on_curve = [miss for miss in self.misses if miss.measure in _CURVE]
+        if any(miss.beyond_any_scatter for miss in on_curve):
+            return LIMITS.fewest_controls
+        return LIMITS.controls if on_curve else 0
 
     @property
     def may_be_chance(self) -> bool:
         """Whether it failed only in ways that another seed might not."""
         narrow = (Measure.OWN_VALIDATION, Measure.OWN_METRIC)
         return bool(self.misses) and all(
-            miss.measure in _CURVE or (miss.measure in narrow and miss.excess < LIMITS.gross_miss)
+            miss.measure in (*_CURVE, Measure.LAG)
+            or (miss.measure in narrow and miss.excess < LIMITS.gross_miss)
             for miss in self.misses
         )
+
+    @property
+    def only_lags(self) -> bool:
+        """Whether its one miss is of the kind that counts only if every seed has it."""
+        return [miss.measure for miss in self.misses] == [Measure.LAG]
 
 
 def judge(pair: Pair, rules: Rules) -> Verdict:

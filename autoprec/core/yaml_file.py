@@ -85,10 +85,12 @@ class YamlFile:
                 yaml.reader.Reader(raw).prefix(len(raw)).removesuffix("\0").removeprefix("\ufeff")
             )
         except yaml.reader.ReaderError as error:
-            problem = "this is not UTF-8 text, or it is truncated; save the whole file as UTF-8"
-            if error.encoding == "unicode":
+            problem = "this is not UTF-8 text, or is truncated; save the file as UTF-8"
+            before = raw[: error.position]
+            if error.encoding == "unicode":  # it was decoded, so the position counts characters
                 problem = "a control character; this is not a text file"
-            raise self._error_at(raw.count(b"\n", 0, error.position) + 1, problem) from None
+                before = raw.decode(errors="replace")[: error.position].encode()
+            raise self._error_at(before.count(b"\n") + 1, problem) from None
         # No-break spaces and code fences come with pasted text; split accents come from macOS.
         text = unicodedata.normalize("NFC", text)
         text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")

@@ -111,7 +111,7 @@ def _describe(op: Op, true: Op, errors: dict[Op, float], scale: float) -> Culpri
             op,
             "underflow",
             f"{subject(op)} is flushed to zero in {flushed:.0%} of its values{at_scale}: they are "
-            f"about {other.abs().median():.0e}, and {held_in} holds nothing under "
+            f"about {other[other != 0].abs().median():.0e}, and {held_in} holds nothing under "
             f"{held_in.smallest:.0e}.",
         )
     rounded = _rounding_behind(op)

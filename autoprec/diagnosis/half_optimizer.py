@@ -49,7 +49,8 @@ def lost_second_moment(precision: Precision) -> Diagnosis | None:
         module=worst[1],
         message=f"the optimizer's second moment is zero in fp16 for {lost / total:.0%} of the "
         f"weights, and {consequence}.",
-        remedy=f"Raise eps to 1e-4 or more, which also changes the steps. {_USE_FP32_WEIGHTS}",
+        remedy="An eps of 1e-4 or more avoids this, but may change the steps too much. "
+        f"{_USE_FP32_WEIGHTS}",
     )
     remedies = tuple(recipe.replace(eps=value) for value in _EPS_FOR_FP16)
     return Diagnosis(

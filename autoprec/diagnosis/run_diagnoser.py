@@ -7,7 +7,8 @@ from functools import cached_property
 from autoprec.core.findings import Diagnosis, Fault, Finding, Phase
 from autoprec.core.knobs import Problem
 from autoprec.core.learning import diverged, loss_exploded, ruinous
-from autoprec.core.measures import Comparison, Measure, Pair, movements
+from autoprec.core.limits import LIMITS
+from autoprec.core.measures import Comparison, Measure, Pair, movements, rounding_noise
 from autoprec.core.runs import Run
 from autoprec.core.verdict import judge
 from autoprec.diagnosis import half_optimizer
@@ -93,7 +94,10 @@ class RunDiagnoser:
             found = half_optimizer.unlike_updates(precision, missed, update)
         lost = half_optimizer.lost_updates(self._recorder.last_training_steps[0], update)
         if found and lost and not self._run.recipe.eps:
-            return found.replace(findings=lost.findings)  # the same fault, and better evidence
+            # The same fault, with better evidence but a vaguer place.
+            module = found.findings[0].module
+            evidence = lost.findings[0]
+            return found.replace(findings=(evidence.replace(module=module or evidence.module),))
         return found or lost
 
     def _worst_validation(self, miss: Comparison) -> ReplayableStep:
@@ -152,7 +156,13 @@ def _unlocated(miss: Comparison, run: Run) -> Diagnosis:
         phase, message = "backward", f"on the same weights and batch: {message}"
     elif miss.measure not in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
         phase, message = None, f"{miss.complaint}, though single steps show no op at fault."
-        remedy = f"Small errors add up over the steps. {remedy}"
+        why = "Small errors add up over the steps."
+        if (noise := rounding_noise(run)) > LIMITS.coarse_distance:
+            why = (
+                f"Rounding the weights alone moves the gradients by {noise:.0%}: look for weights "
+                "that are far larger than their differences, and keep their module in fp32."
+            )
+        remedy = f"{why} {remedy}"
     module = miss.tensor.rpartition(".")[0] if miss.tensor else None
     finding = Finding(
         cause="rounding", phase=phase, step=run.steps, module=module, message=message, remedy=remedy

@@ -170,17 +170,22 @@ class RecipeTester:
         return RecipeResult(self.reference, verdict, Pair(run, run))
 
     def test(self, recipe: Recipe, seed: int, steps: int | None = None) -> RecipeResult:
-        """On this seed. After a miss that could be chance, the majority of several decides."""
+        """On this seed. A miss that could be chance counts if most seeds have it, or all lag."""
         tried: list[RecipeResult] = []
         for other in further_seeds(seed, LIMITS.seeds):
-            latest = self._test_on(recipe, other, steps or self.executor.method.steps)
-            if not latest.verdict.may_be_chance and (latest.failed or not tried):
-                return replace(latest, other_seeds=tuple(tried))
-            tried.append(latest)
-            if sum(one.failed for one in tried) > LIMITS.seeds // 2:
+            tried.append(self._test_on(recipe, other, steps or self.executor.method.steps))
+            passes = [one for one in tried if not one.failed]
+            misses = [one for one in tried if one.failed and not one.verdict.only_lags]
+            left, majority = LIMITS.seeds - len(tried), LIMITS.seeds // 2 + 1
+            if len(misses) >= majority or not all(one.verdict.may_be_chance for one in misses):
+                deciding = misses[-1]
                 break
-        middle = sorted(tried, key=lambda one: one.verdict.excess)[(len(tried) - 1) // 2]
-        return replace(middle, other_seeds=tuple(one for one in tried if one is not middle))
+            if passes and (passes == tried[:1] or len(misses) + left < majority):
+                deciding = max(passes, key=lambda one: one.verdict.excess)  # not the luckiest
+                break
+        else:
+            deciding = tried[-1]
+        return replace(deciding, other_seeds=tuple(one for one in tried if one is not deciding))
 
     def soak(self, recipe: Recipe) -> Run:
         seed, steps = self.seed(SeedFor.SOAK), self.executor.method.steps

@@ -1,10 +1,8 @@
 """A record of every op in a pass: its values' range, its inputs, its module and its line."""
 
 import math
-import sys
 from collections import Counter
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 
 from autoprec.instruments.observer import Observer
 from autoprec.instruments.ops import extremes, read_all, sample_of, tensors_of
-from autoprec.workload.user_code import origin_of, source_line
+from autoprec.workload.user_code import calling_line
 
 SAMPLE_SIZE = 2048
 
@@ -123,16 +121,10 @@ class Tracer(Observer):
         # A checkpointed block runs forward again inside backward, with gradients on.
         if node is not None and not torch.is_grad_enabled():
             return self._places_of_nodes.get(node._sequence_nr()) or _Place(None, None)
-        place = _Place(self.modules.current, _calling_line(sys._getframe()))
+        place = _Place(self.modules.current, calling_line())
         # Autograd numbers an op's backward node just before the op arrives here.
         self._places_of_nodes.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
         return place
-
-
-def _calling_line(frame: FrameType | None) -> str | None:
-    while frame is not None and origin_of(frame.f_code.co_filename) == "machinery":
-        frame = frame.f_back
-    return None if frame is None else source_line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def counterparts(ops: list[Op], others: list[Op]) -> dict[Op, Op]:

@@ -62,9 +62,7 @@ class Fp32Drift:
             [run.losses[-1] for run in self._runs],
             self._rescaled * self._saved.fp32_final_loss,
         )
-        first = self._rescaled * self._saved.fp32_initial_loss
-        size = max(abs(first), abs(self._untrained_loss))
-        limit = saved + LIMITS.final_loss_drift * size
+        limit = saved + LIMITS.final_loss_drift * self._loss_size
         positive = min(saved, *losses) > 0
         if positive:
             limit = min(limit, LIMITS.final_loss_growth * saved)
@@ -93,10 +91,12 @@ class Fp32Drift:
         return Drift(fmean(scores), saved - _widened(slack, scores), "at least", complaint, False)
 
     @property
-    def _untrained_loss(self) -> float:
-        """Format 1 does not hold it."""
-        saved = self._saved.fp32_untrained_loss
-        return self._runs[0].untrained_loss or 0.0 if saved is None else self._rescaled * saved
+    def _loss_size(self) -> float:
+        """The loss of knowing nothing. Each sign of it can be inflated, so the least counts."""
+        run, first = self._runs[0], self._rescaled * self._saved.fp32_initial_loss
+        if not self._saved.fp32_learns:  # it may have begun converged
+            return max(abs(first), abs(run.untrained_loss or 0.0))
+        return min(abs(first), abs(run.train_losses[0]), abs(run.untrained_loss or first))
 
     @property
     def _rescaled(self) -> float:

@@ -21,7 +21,13 @@ from autoprec.evaluation.tester import RecipeResult
 from autoprec.regression.fp32_drift import Drift, Fp32Drift
 
 _FAULTS_OF = {"headroom": ("headroom", "growth"), "loss-scale": ("collapse",)}
-_OF_THE_LOSS = (Measure.BEHIND, Measure.AHEAD, Measure.FINAL_LOSS, Measure.OWN_VALIDATION)
+_OF_THE_LOSS = (
+    Measure.BEHIND,
+    Measure.LAG,
+    Measure.AHEAD,
+    Measure.FINAL_LOSS,
+    Measure.OWN_VALIDATION,
+)
 _NO_EVALUATE = "evaluate() is no longer defined"
 _NOT_ESTIMATED = "it was estimated, and this run is on a real device"
 _STOPPED = "the run stopped early"

@@ -37,7 +37,7 @@ def run_plan(
             loop = ModelFileLoop(built, recorder)
             with recorder.recording():
                 loop.soak() if plan.soak else loop.train_for_comparison()
-            recorder.note(fingerprint=built.fingerprint)
+            recorder.note(fingerprint=built.fingerprint, numpy_of_bf16=built.numpy_of_bf16)
             context.had_error |= recorder.fault is not None and recorder.fault.is_exception
             yield loop
 

@@ -1,9 +1,11 @@
 """The replayable steps of a model file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from autoprec.workload.batches import copy_to, split
 from autoprec.workload.data import Batch
 from autoprec.workload.randomness import RandomState, seed_everything
 from autoprec.workload.resolved import ResolvedWorkload
+from autoprec.workload.user_code import calling_line
 
 
 @dataclass
@@ -27,6 +30,8 @@ class BuiltModel:
     split: int
     fingerprint: str
     report: Callable[[int], None]
+    numpy_of_bf16: str | None = None
+    """The line at which `evaluate` has handed bf16 to NumPy, if it has."""
 
     def training_steps(self, batches: Iterable[Batch], number: int) -> list["ModelFileStep"]:
         """The passes that make up the update of this number."""
@@ -85,9 +90,23 @@ class ModelFileStep:
         layout, workload = layout or self.precision.layout, self.built.workload
         with layout.autocast():
             if self.kind is StepKind.SCORE:
-                score = workload.evaluate(layout.model, layout.cast(batch))
+                with self._widening_for_numpy():
+                    score = workload.evaluate(layout.model, layout.cast(batch))
                 return torch.tensor(-score, dtype=torch.float64, device="cpu")
             return workload.loss(layout.model, layout.cast(batch))
 
     def report(self, passes: int) -> None:
         self.built.report(passes)
+
+    @contextmanager
+    def _widening_for_numpy(self) -> Iterator[None]:
+        """NumPy has no bf16. Raising there would leave the score, and its damage, unseen."""
+        numpy = Tensor.numpy
+
+        def widened(tensor: Tensor, **options: Any) -> Any:
+            if tensor.dtype == torch.bfloat16:
+                self.built.numpy_of_bf16, tensor = calling_line(), tensor.float()
+            return numpy(tensor, **options)
+
+        with mock.patch.object(Tensor, "numpy", widened):
+            yield

@@ -15,7 +15,6 @@ from autoprec.training.layout import Layout
 from autoprec.training.precision import Precision
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
 from autoprec.trials.step import ReplayableStep, backward, strict_fp32
-from autoprec.workload.user_code import UserCodeError
 
 Gradients = dict[str, Tensor]
 # By parameter name, with None for the whole gradient.
@@ -28,7 +27,7 @@ _LOWER_SCALES = (1.0, 2.0**-2, 2.0**-6)
 def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep | None:
     """On the first of these passes, and after a miss on the others too. The model is left as is.
 
-    None if there is nothing to compare: fp32 does not fit, raises, or has no gradient.
+    None if fp32 has no finite gradient, or none but zero, to compare with.
     """
     state, batches, found = ModelState(steps[0].precision.model), [], None
     try:
@@ -38,8 +37,6 @@ def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep 
                 found = _summary(batches, number)
                 if len(batches) == 1 and not gradients(found).missed:
                     break
-    except (UserCodeError, torch.OutOfMemoryError):
-        return None
     finally:
         state.restore()
     return found

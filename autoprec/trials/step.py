@@ -13,6 +13,7 @@ from autoprec.core.recipe import Recipe
 from autoprec.emulation.strict import autocast_ignored
 from autoprec.training.layout import Layout, allow_tf32
 from autoprec.training.precision import Precision
+from autoprec.workload.containers import leaves, map_leaves
 from autoprec.workload.user_code import calling
 
 
@@ -74,10 +75,38 @@ def strict_fp32(model: nn.Module) -> Iterator[Layout]:
     layout = Layout(Recipe(), model)
     allow_tf32(matmul=False, convolution=False)
     try:
-        with layout.borrowed(), autocast_ignored():
+        with layout.borrowed(), _carried_state_in_fp32(model), autocast_ignored():
             yield layout
     finally:
         allow_tf32(matmul=matmul, convolution=convolution)
+
+
+@contextmanager
+def _carried_state_in_fp32(model: nn.Module) -> Iterator[None]:
+    """A tensor that a module keeps as a plain attribute, such as an RNN's last state."""
+
+    def is_half(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.element_size() == 2
+
+    swapped = [
+        (
+            module,
+            name,
+            value,
+            map_leaves(lambda leaf: leaf.float() if is_half(leaf) else leaf, value),
+        )
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if any(map(is_half, leaves(value)))
+    ]
+    for module, name, _, widened in swapped:
+        vars(module)[name] = widened
+    try:
+        yield
+    finally:
+        for module, name, value, widened in swapped:
+            if vars(module).get(name) is widened:
+                vars(module)[name] = value
 
 
 def module_that_raised(model: nn.Module, error: BaseException) -> str | None:

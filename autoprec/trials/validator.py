@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, stdev
+
+import torch
 
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Measure, Pair, on_same_weights
@@ -59,8 +61,11 @@ class Validator:
     def compare_same_step(self, reference: Run) -> None:
         """Compare the gradients, and stop the run if it can no longer pass."""
         recorder, plan = self._recorder, self._recorder.plan
-        if found := compare_same_step(recorder.recent_steps, recorder.step):
-            recorder.note(same_steps=(*recorder.run.same_steps, found))
+        try:
+            if found := compare_same_step(recorder.recent_steps, recorder.step):
+                recorder.note(same_steps=(*recorder.run.same_steps, found))
+        except (UserCodeError, torch.OutOfMemoryError) as error:  # no fault of the recipe
+            recorder.note(same_step_error=str(error).partition("\n")[0])
         if plan.prune and recorder.step < plan.steps:
             verdict = judge(Pair(recorder.run, reference, plan.controls), plan.rules)
             if verdict.misses and verdict.controls_wanted <= len(plan.controls):
@@ -77,10 +82,10 @@ class Validator:
             recorder.note(own_metric=Distance(score - own_score))
         for found in on_same_weights(recorder.run, plan.reference, plan.rules.tolerances):
             if found.missed and found.measure is Measure.OWN_VALIDATION:
-                control = self._scatter(self.steps, loss)
+                control = self._scatter(self.steps)
                 recorder.note(own_validation=Distance(own_loss - loss, control))
-            elif found.missed and self.score and score is not None:
-                recorder.note(own_metric=Distance(found.value, self._scatter([self.score], -score)))
+            elif found.missed and self.score:
+                recorder.note(own_metric=Distance(found.value, self._scatter([self.score])))
 
     def _loss(self, steps: Sequence[ReplayableStep], layout: Layout | None) -> float:
         with self._recorder.validating(steps, watched=layout is None):
@@ -102,23 +107,24 @@ class Validator:
                 in_model = module_that_raised(self._model, cause) is not None
                 if layout or in_model or is_out_of_memory(cause) or is_device_error(cause):
                     raise
-                # The scoring code's own, as `.numpy()` is for bf16: no fault of the recipe.
+                # The scoring code's own, and no fault of the recipe.
                 self._recorder.note(evaluate_error=str(error).partition("\n")[0])
                 return None
             if not math.isfinite(score):
                 raise self._recorder.stop("non-finite", f"evaluate() is {score}")
         return score
 
-    def _scatter(self, steps: Sequence[ReplayableStep], true: float) -> float:
-        """How far fp32's own result moves when its weights are disturbed by rounding."""
-        state, squares = ModelState(self._model), []
+    def _scatter(self, steps: Sequence[ReplayableStep]) -> float:
+        """How widely fp32's own result varies when its weights are disturbed by rounding.
+
+        Around its mean, since a loss that every disturbance raises is damage and not noise.
+        """
+        state, values = ModelState(self._model), []
         for draw in range(LIMITS.controls):
             with strict_fp32(self._model) as layout:
                 disturb(
                     self._model.parameters(), self._recorder.plan.recipe.precision.rounding, draw
                 )
-                value = fmean(losses_of(steps, layout))
+                values.append(fmean(losses_of(steps, layout)))
             state.restore()
-            if math.isfinite(value):
-                squares.append((value - true) ** 2)
-        return math.sqrt(fmean(squares or [0.0]))
+        return stdev(values) if all(map(math.isfinite, values)) else 0.0

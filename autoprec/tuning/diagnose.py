@@ -15,7 +15,7 @@ from autoprec.execution.executor import Executor, Source, name_of, open_executor
 from autoprec.execution.messages import AccidentError
 from autoprec.tuning import outcome
 from autoprec.tuning.search import Search
-from autoprec.tuning.shown import what_was_shown
+from autoprec.tuning.shown import caveat, what_was_shown
 
 
 def diagnose(
@@ -76,8 +76,9 @@ def _train(executor: Executor) -> dict[str, Any]:
         elif not finished:
             summary = f"{mode} fails, and the budget ran out before a fix was confirmed."
         return result | {"status": "faulty", "summary": summary}
-    if proven:
-        return result | {"status": "healthy", "summary": f"No fault showed in {mode}."}
+    if winner and winner.confirmation and proven:
+        summary = f"No fault showed in {mode}.{caveat(winner.confirmation)}"
+        return result | {"status": "healthy", "summary": summary}
     summary = outcome.doubt(winner) if winner else "The budget ran out before a verdict."
     return result | {"status": "inconclusive", "summary": summary}
 

@@ -9,7 +9,7 @@ from autoprec.core.recipe import Recipe
 from autoprec.core.results import Performance
 from autoprec.core.verdict import Doubt
 from autoprec.core.wording import counted, parameter_share, percent, size, times
-from autoprec.evaluation.tester import RecipeResult
+from autoprec.tuning import shown
 from autoprec.tuning.candidate import Candidate, State
 from autoprec.tuning.ranking import NOISE
 from autoprec.tuning.search import Search
@@ -43,7 +43,7 @@ def recommendation(search: Search, winner: Candidate) -> str:
         if not (learns(reference) or has_converged(reference)):
             text += " But fp32 hardly learns in these trials, so `check` cannot guard its learning."
         return text
-    fp32, caveat = search.candidates[0].performance, _caveat(winner.confirmation)
+    fp32, caveat = search.candidates[0].performance, shown.caveat(winner.confirmation)
     if fp32 and (slower := slower_than_fp32(search, [winner])):
         memory = performance.memory_bytes / fp32.memory_bytes
         return f"{slower} Still, {recipe} passes, in {memory:.0%} of the memory.{caveat}"
@@ -60,14 +60,6 @@ def recommendation(search: Search, winner: Candidate) -> str:
     if executor.method.objective == "speed" and (performance.speedup or 2) < 1 + NOISE and fp32:
         text += " It passes, but it is no faster than fp32 here."
     return text + caveat
-
-
-def _caveat(confirmation: RecipeResult) -> str:
-    doubt = confirmation.verdict.doubt
-    if doubt is None:
-        return ""
-    why = "the model has converged" if has_converged(confirmation.pair.reference) else doubt.value
-    return f" The pass rests on the gradients, since {why}."
 
 
 def _why_fp32(search: Search, fp32: Performance) -> str:
@@ -108,6 +100,8 @@ def doubt(winner: Candidate) -> str:
             f", and rounding the weights moves fp32's own gradients by "
             f"{percent(verdict.gradients.control)}, which would hide any damage"
         )
+    elif error := winner.confirmation.run.same_step_error:
+        reason += f", and when a step was made again in fp32, {error}"
     advice = _WHAT_TO_CHANGE[verdict.doubt]
     return f"The accuracy of {winner.mode} cannot be judged: {reason}. {advice}"
 

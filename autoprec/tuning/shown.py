@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autoprec.core.learning import has_converged
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Measure
+from autoprec.core.runs import Run
 from autoprec.core.verdict import Doubt, same_step_speaks
 from autoprec.core.wording import counted, percent, times
 from autoprec.evaluation.tester import RecipeResult
@@ -36,6 +37,38 @@ def what_was_shown(search: Search, winner: Candidate) -> tuple[str, ...]:
         *_metric(confirmation),
         f"Not shown: {'; '.join(unseen)}.",
     )
+
+
+def caveat(confirmation: RecipeResult) -> str:
+    """A sentence for the summary, if the pass rests on one of the two tests alone."""
+    verdict, (run, reference, _) = confirmation.verdict, confirmation.pair
+    if verdict.doubt:
+        no_learning = verdict.doubt is Doubt.NO_LEARNING
+        why = why_no_learning(reference) if no_learning else verdict.doubt.value
+        return f" The pass rests on the gradients, since {why}."
+    if verdict.comparisons and not same_step_speaks(run):
+        return f" The pass rests on the learning curve alone: {_why_no_gradients(run)}."
+    return ""
+
+
+def why_no_learning(reference: Run) -> str:
+    first, last = reference.losses[0], reference.losses[-1]
+    if has_converged(reference):
+        return "the model has converged"
+    if last > first + reference.loss_size:
+        return f"fp32's own validation loss rises, from {first:.3g} to {last:.3g}"
+    fell = (
+        reference.weights_moved and reference.progress > LIMITS.least_learned * reference.loss_size
+    )
+    return "fp32's validation loss jumps about" if fell else Doubt.NO_LEARNING.value
+
+
+def _why_no_gradients(run: Run) -> str:
+    if run.same_steps:
+        return "rounding alone makes noise of the gradients"
+    if run.same_step_error:
+        return f"when a step was made again in fp32, {run.same_step_error}"
+    return "fp32 gave no gradients to compare with"
 
 
 def seeds_of(winner: Candidate) -> set[int]:
@@ -75,8 +108,8 @@ def _curve(confirmation: RecipeResult, tolerance: float) -> Iterator[str]:
     )
     behind = verdict.of(Measure.BEHIND)
     if verdict.gap is None or behind is None:
-        why = "The model has converged" if has_converged(reference) else "fp32 hardly learns"
-        yield f"{why}, so the curve shows only that the recipe does no worse: {losses}."
+        why = why_no_learning(reference)
+        yield f"The curve shows only that the recipe does no worse, since {why}: {losses}."
     elif verdict.scatter is None:
         yield f"Gap to fp32 {percent(verdict.gap)} (limit {tolerance * 100:g}%); {losses}."
     else:
@@ -90,10 +123,9 @@ def _curve(confirmation: RecipeResult, tolerance: float) -> Iterator[str]:
             f"Gap to fp32 with the same optimizer changes {percent(confirmation.twin_gap)}, "
             "which is the effect of precision alone."
         )
-    for other in confirmation.other_seeds:
-        if other.failed:
-            seeds = len(confirmation.runs)
-            yield f"One seed of {seeds} missed ({other.verdict.reason}); the others did not."
+    if misses := [other.verdict.reason for other in confirmation.other_seeds if other.failed]:
+        seeds = len(confirmation.runs)
+        yield f"Of {seeds} seeds, {len(misses)} missed ({'; '.join(misses)}), as chance allows."
 
 
 def _metric(confirmation: RecipeResult) -> Iterator[str]:
@@ -106,15 +138,19 @@ def _metric(confirmation: RecipeResult) -> Iterator[str]:
     if run.own_metric:
         text += f"; run in {run.recipe.precision} itself, {run.metric - run.own_metric.own:.4g}"
     yield f"{text}."
+    if run.numpy_of_bf16:
+        yield f"That took a .float() at {run.numpy_of_bf16}, since NumPy has no bf16. Add it."
 
 
 def _unseen(confirmation: RecipeResult) -> Iterator[str]:
-    verdict, run = confirmation.verdict, confirmation.run
+    verdict, (run, reference, _) = confirmation.verdict, confirmation.pair
     if verdict.comparisons and not verdict.gradients:
-        yield "the gradients on the same step, since fp32 gave none to compare with"
+        yield f"the gradients on the same step ({_why_no_gradients(run)})"
     if verdict.doubt is Doubt.NO_LEARNING:
         yield "small errors that add up while a model learns"
     if verdict.doubt is Doubt.NOT_REPEATABLE:
         yield "a small gap, since two runs on one seed got different weights or batches"
+    if (drop := verdict.of(Measure.METRIC)) and 0 < abs(reference.metric or 0.0) < drop.limit:
+        yield f"any harm to evaluate(), which is smaller than its limit of {drop.limit:.2g}"
     if run.evaluate_error:
         yield f"evaluate() in {run.recipe.precision}, where it cannot run ({run.evaluate_error})"

@@ -34,7 +34,7 @@ _NEEDS_COMPUTE_LOSS = (
 
 class ResolvedWorkload:
     def __init__(self, workload: Workload, method: Method, device: torch.device) -> None:
-        self._definition, self.method, self._device = workload, method, device
+        self.definition, self.method, self._device = workload, method, device
         self.data = Data(workload, seed=method.seed, val_batches=method.val_batches)
         self.notes = self.data.notes
         """What the user should know about the defaults and adjustments, by topic."""
@@ -50,7 +50,7 @@ class ResolvedWorkload:
         if checkpoint:
             models.widen_trained_weights(model)
             checkpoint.load_weights(model)
-        optimizer, schedulers = build_optimizer(self._definition, model, self.notes)
+        optimizer, schedulers = build_optimizer(self.definition, model, self.notes)
         if checkpoint:
             own = [timed.scheduler for timed in schedulers]
             self.notes["checkpoint"] = checkpoint.load_training_state(optimizer, own)
@@ -71,7 +71,7 @@ class ResolvedWorkload:
         return model, optimizer, schedule
 
     def loss(self, model: Any, batch: Any) -> Tensor:
-        function, name = self._definition.compute_loss, "compute_loss()"
+        function, name = self.definition.compute_loss, "compute_loss()"
         if function:
             with calling(name, function):
                 loss = function(model, batch)
@@ -94,10 +94,10 @@ class ResolvedWorkload:
 
     @property
     def has_evaluate(self) -> bool:
-        return self._definition.evaluate is not None
+        return self.definition.evaluate is not None
 
     def evaluate(self, model: nn.Module, batches: list[Any]) -> float:
-        function = self._definition.evaluate
+        function = self.definition.evaluate
         assert function is not None
         with calling("evaluate()", function):
             score = function(model, batches)
@@ -124,7 +124,7 @@ class ResolvedWorkload:
         if lightning.is_module(model):
             lightning.prepare(model, self._trainer(), self.notes)
         if next(model.parameters(), None) is None:
-            place = definition_of(self._definition.build_model)
+            place = definition_of(self.definition.build_model)
             raise AutoprecError(f"{place}build_model() returned a model with no parameters")
         self.notes |= models.describe(model)
         with calling("moving the model to its device"):
@@ -136,7 +136,7 @@ class ResolvedWorkload:
         return model
 
     def _call_build_model(self, seed: int) -> nn.Module:
-        function = self._definition.build_model
+        function = self.definition.build_model
         seed_everything(seed, self._device)
         with calling("build_model()", function):
             built = function()
@@ -145,7 +145,7 @@ class ResolvedWorkload:
                 f"{definition_of(function)}build_model() returned {type(built).__name__}, "
                 "not a torch.nn.Module"
             )
-        if models.is_compiled(built) or models.is_compiled(self._definition.compute_loss):
+        if models.is_compiled(built) or models.is_compiled(self.definition.compute_loss):
             self.notes["compile"] = (
                 "torch.compile is off in trials: the speeds and the rounding are eager mode's."
             )
@@ -170,7 +170,7 @@ class ResolvedWorkload:
             self.loss(model, batch)
         if models.has_lazy_weights(model):
             raise AutoprecError(
-                f"{definition_of(self._definition.build_model)}build_model() returned a model with "
+                f"{definition_of(self.definition.build_model)}build_model() returned a model with "
                 "lazy weights that the first batch does not reach; give them their shapes there"
             )
 

@@ -5,12 +5,14 @@ import io
 import linecache
 import logging
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
 
 from autoprec.core.errors import AutoprecError
@@ -56,6 +58,14 @@ def source_line(filename: str, line: int) -> str:
     if _WITHOUT_A_FILE.fullmatch(filename):
         return f"<your code>:{line}"
     return f"{_installed_part(Path(filename)) or shown(filename)}:{line}"
+
+
+def calling_line() -> str | None:
+    """The innermost line on the stack that is the user's or a library's."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and origin_of(frame.f_code.co_filename) == "machinery":
+        frame = frame.f_back
+    return None if frame is None else source_line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def definition_of(function: Any) -> str:

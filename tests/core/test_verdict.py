@@ -75,6 +75,19 @@ def test_gradients_are_held_against_their_control(own, control, expected):
     assert status(behind(0.0, **gradients(own, control))) == expected
 
 
+def test_a_miss_far_beyond_the_scatter_needs_no_more_controls():
+    def wanted(control):
+        return judge(behind(0.2, controls=[control]), Rules()).controls_wanted
+
+    assert (wanted(0.001), wanted(0.03)) == (2, 6)
+
+
+def test_a_gap_beyond_one_scatter_is_a_lag_only_where_the_gradients_are_coarse():
+    assert judge(behind(0.1, controls=[0.05], **gradients(0.5, 0.4)), Rules()).only_lags
+    assert status(behind(0.05, controls=[0.05], **gradients(0.5, 0.4))) == "passed"
+    assert status(behind(0.1, controls=[0.05], **gradients(0.01))) == "passed"
+
+
 def test_one_tensor_cannot_hide_behind_the_total_or_behind_chaos():
     faint = gradients(0.001, 0.001, tensor="aux.weight", of_tensor=Distance(1.0, 0.001))
     verdict = judge(behind(0.0, controls=[0.3], **faint), Rules())

@@ -89,9 +89,10 @@ def test_inconclusive_fails(repository, monkeypatch):
 
 
 def test_real_baselines_pass_and_fail_with_their_reasons(repository, model_file, project):
-    good = model_file(name="good/model.py")
+    good = model_file("def evaluate(model, batches): return 1.0", name="good/model.py")
     options = {"target": "t4", "precision": "fp16-mixed", "steps": 12, "progress": False}
     assert autoprec.tune(good, out=good.parent / "saved", **options).status == "recommended"
+    model_file(name="good/model.py")  # with no score to check
     shutil.copytree(good.parent, project / "bad")
     overflow = """
         def compute_loss(model, batch):
@@ -112,7 +113,7 @@ def test_real_baselines_pass_and_fail_with_their_reasons(repository, model_file,
             "*autoprec tune bad*model.py --target t4 *",
             "broken*baseline.yaml:2: an unresolved merge conflict",
             "*autoprec: not checked*",
-            "good/saved/baseline.yaml::check: speed-up: an estimate is no gate*",
+            "good/saved/baseline.yaml::check: metric-drop: evaluate() is no longer defined",
             "*2 failed, 1 passed*",
         ]
     )

@@ -170,6 +170,19 @@ def test_speed_is_gated_on_the_same_hardware_against_the_saved_ratio(model_file)
         assert rows(check())["speed-up"] == status
 
 
+def test_a_baseline_that_knows_fewer_modes_keeps_its_speed_gate(model_file):
+    options = {"device": "cpu", "precision": "bf16-mixed", "steps": 18, "progress": False}
+    path = model_file().parent / autoprec.tune(model_file(), **options).baseline
+    saved = yaml.safe_load(path.read_text())
+    saved["evidence"]["performance"]["speedup_interval"] = [1000, 1000]
+    del saved["hardware"]["precisions"]["fp16-true"]
+    path.write_text(yaml.safe_dump(saved, sort_keys=False))
+    assert rows(check())["speed-up"] == "failed"
+    saved["hardware"]["precisions"]["bf16-mixed"] = "unavailable"  # another CPU of the same name
+    path.write_text(yaml.safe_dump(saved, sort_keys=False))
+    assert rows(check())["speed-up"] == "skipped"
+
+
 def test_a_broken_entry_of_a_suite_does_not_stop_the_rest(model_file, project):
     model_file(name="vision/model.py")
     (project / "suite.yaml").write_text(

@@ -102,10 +102,57 @@ def test_the_same_step_leaves_no_trace_on_a_model_that_keeps_state(model_file):
     assert curves.candidate.train_losses == pytest.approx(curves.reference.train_losses, abs=0.01)
 
 
-def test_scoring_code_that_cannot_take_bf16_is_no_fault_but_is_said(model_file):
+def test_a_state_carried_in_half_does_not_silence_the_gradients(model_file):
+    model = model_file("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn, self.head, self.state = nn.GRU(16, 8), nn.Linear(8, 4), None
+
+            def forward(self, x):
+                outputs, state = self.rnn(x.view(4, 8, 16), self.state if self.training else None)
+                self.state = state.detach() if self.training else self.state
+                return self.head(outputs.flatten(0, 1))
+
+        build_model = Net
+    """)
+    assert 0 < tune(model, steps=18).evidence.gradient_error < 0.01
+
+
+def test_a_pass_without_the_gradients_says_why(model_file):
+    model = model_file("""
+        seen = []
+
+        def compute_loss(model, batch):
+            if model.training and torch.is_autocast_enabled("cpu"):
+                seen.append(model)
+            assert torch.is_autocast_enabled("cpu") or not (model.training and model in seen)
+            return F.cross_entropy(model(batch[0]), batch[1])
+    """)
+    result = tune(model, steps=18)
+    assert (result.status, result.evidence.gradient_error) == ("recommended", None)
+    assert "learning curve alone: when a step was made again in fp32, model.py:" in result.summary
+
+
+SCORED_IN_NUMPY = """
+    def evaluate(model, batches):
+        logits = model(batches[0][0]) + OFFSET
+        return (logits.numpy().argmax(-1) == batches[0][1].numpy()).mean()
+"""
+
+
+def test_a_score_that_goes_through_numpy_is_still_tested_in_bf16(model_file):
+    healthy = tune(model_file(SCORED_IN_NUMPY + "    OFFSET = 0"), "bf16-mixed", steps=18)
+    assert healthy.recipe == Recipe(precision="bf16-mixed")
+    assert any(".float() at model.py:" in line for line in healthy.shown)
+    rounded = tune(model_file(SCORED_IN_NUMPY + "    OFFSET = 2000"), "bf16-mixed", steps=18)
+    assert (rounded.findings[0].phase, rounded.recipe.keep_fp32) == ("validation", ("2",))
+
+
+def test_scoring_code_that_cannot_take_half_is_no_fault_but_is_said(model_file):
     model = model_file("""
         def evaluate(model, batches):
-            return (model(batches[0][0]).numpy().argmax(-1) == batches[0][1].numpy()).mean()
+            return model(batches[0][0]).flatten().quantile(0.5).item()
     """)
     result = tune(model, "bf16-mixed", steps=18)
     assert result.recipe == Recipe(precision="bf16-mixed")

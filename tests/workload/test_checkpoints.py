@@ -16,10 +16,10 @@ WARM_UP = """
 def trained(job):
     """The states of the small model after 4 steps of its warm-up."""
     made = job(WARM_UP)
-    model = made.workload.build_model()
-    optimizer = made.workload.build_optimizer(model)
-    scheduler = made.workload.build_scheduler(optimizer)
-    for batch in made.workload.train_data()[:4]:
+    model = made.definition.build_model()
+    optimizer = made.definition.build_optimizer(model)
+    scheduler = made.definition.build_scheduler(optimizer)
+    for batch in made.definition.train_data()[:4]:
         optimizer.zero_grad()
         (1e-3 * made.loss(model, batch)).backward()  # second moments that fp16 cannot hold
         optimizer.step()

@@ -106,7 +106,7 @@ LIKE_THE_TRAINER = {
 def test_a_trial_ends_on_the_weights_that_a_real_trainer_does(trials, body):
     made = trials(module(body, "def train_data(): return loader(5, 1)"))
     made.run()
-    workload = made.context.workload.workload
+    workload = made.context.workload.definition
     torch.manual_seed(0)
     own = workload.build_model()
     trainer = lightning.Trainer(accelerator="cpu", max_steps=12, barebones=True)
@@ -249,9 +249,9 @@ def test_what_cannot_work_is_refused_with_its_line(trials, body, cause):
 @pytest.mark.filterwarnings("ignore")
 def test_a_trainers_own_checkpoint_resumes(job):
     code = module(configuring("[optimizer], [decay()]"))
-    own = job(code).workload.build_model()
+    own = job(code).definition.build_model()
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
-    trainer.fit(own, torch.utils.data.DataLoader(job().workload.val_data(), batch_size=None))
+    trainer.fit(own, torch.utils.data.DataLoader(job().definition.val_data(), batch_size=None))
     trainer.save_checkpoint("last.ckpt")
     made = job(code, checkpoint="last.ckpt")
     model, optimizer, _ = made.build(0)

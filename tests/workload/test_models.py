@@ -71,6 +71,7 @@ def test_a_lazy_module_that_never_runs_is_refused(job):
 def test_gradient_checkpointing_changes_no_number(trials, reentrant):
     forward = f"checkpoint(model[1:], model[0](batch[0]), use_reentrant={reentrant})"
     plain = trials(CHECKPOINTED.format("model(batch[0])")).run("fp16-mixed")
+    assert (plain.fault, plain.steps) == (None, 12)
     assert trials(CHECKPOINTED.format(forward)).run("fp16-mixed").losses == plain.losses
 
 
@@ -97,7 +98,7 @@ def test_batch_norm_that_train_would_thaw_is_noted(job):
 @pytest.mark.parametrize("built", ["one", "nn.Sequential(one[0], nn.Linear(32, 4))"])
 def test_a_model_that_is_reused_starts_afresh_and_stays_untouched(trials, built):
     made = trials(f"one = build_model()\nbuild_model = lambda: {built}")
-    own = made.context.workload.workload.build_model()[0].weight
+    own = made.context.workload.definition.build_model()[0].weight
     before = own.clone()
     first = made.run()
     made.run("bf16-true")
