@@ -117,6 +117,10 @@ def judge_recipe(case: Path, expected: Record, recipe: Record) -> None:
         share <= fp32_share(case, known) + EXTRA_FP32_SHARE,
         f"{share:.0%} of the parameters kept in fp32",
     )
+    require_sound(case, expected, recipe)
+
+
+def require_sound(case: Path, expected: Record, recipe: Record) -> None:
     skipped = retrain(case, expected, recipe)
     require(skipped <= SKIPPED_SHARE, f"the loss scaler would skip {skipped:.0%} of the steps")
     if expected.get("hidden_from_loss"):

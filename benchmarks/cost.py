@@ -18,7 +18,7 @@ from statistics import median
 
 import torch
 import yaml
-from accept import EXTRA_FP32_SHARE, Miss, fp32_share, retrain
+from accept import EXTRA_FP32_SHARE, Miss, fp32_share, require_sound
 from tabulate import tabulate
 
 HERE = Path(__file__).parent
@@ -55,7 +55,7 @@ def judged(case, expected, recipe):
     if recipe is None:
         return "right" if expected["outcome"] in ("unfixable", "repair-or-refuse") else "no recipe"
     try:
-        retrain(case, expected, recipe)
+        require_sound(case, expected, recipe)
     except Miss:
         return "false pass"
     share = fp32_share(case, recipe)

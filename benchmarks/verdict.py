@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 import yaml
-from accept import Miss, retrain
+from accept import Miss, require_sound
 from tabulate import tabulate
 
 import autoprec
@@ -68,7 +68,7 @@ def is_right(case, result):
 @cache
 def holds_when_retrained(path, expected, recipe):
     try:
-        retrain(path, yaml.safe_load(expected), recipe.to_dict())
+        require_sound(path, yaml.safe_load(expected), recipe.to_dict())
     except Miss:
         return False
     return True

@@ -1,7 +1,8 @@
 """Every number that decides a verdict, with its basis.
 
-"Calibrated" means chosen on the calibration half of `benchmarks/verdict.py`, which reports the
-other half. The two numbers that users set are in `Tolerances`.
+"Calibrated" means chosen on the calibration half of `benchmarks/verdict.py`, which also reports a
+held-out half. Those figures are from emulated arithmetic. The two numbers that users set are in
+`Tolerances`.
 """
 
 from dataclasses import dataclass
@@ -20,13 +21,16 @@ class Tolerances(Record):
 class Limits:
     # The same step: gradients on equal weights, as a distance over the fp32 gradient's norm.
 
+    same_step_points: tuple[int, ...] = (1, 3, 6)
+    """At which of the validations. Not at step 0: an initialisation's quirks, such as layer scales
+    of 1e-6, are gone in a few steps."""
     gradient_error: float = 0.1
-    """Allowed for the whole gradient, beyond the control's. Calibrated."""
+    """For the whole gradient. Calibrated: healthy runs reach 0.09, and damage starts at 0.89."""
     tensor_gradient_error: float = 0.3
-    """Allowed for one tensor, where a few flipped ReLUs or routed tokens weigh more. Calibrated."""
+    """For one tensor, where a few flipped ReLUs weigh more. Calibrated: healthy ones reach 0.25."""
     control_multiple: float = 3.0
     """How many of the control's distances are added to both. A recipe rounds activations as well
-    as weights, so it strays further than the control. Calibrated."""
+    as weights, so it strays further: by 1 to 2.5 times in most healthy runs. Calibrated."""
     blind_distance: float = 0.5
     """If the control moves a gradient this far, that gradient is mostly noise, and shows nothing:
     a gradient of zero would be at a distance of 1."""
@@ -38,12 +42,14 @@ class Limits:
     # The updates: how far each weight matrix has moved, against the same matrix in fp32.
 
     movement_ratio: float = 2.0
-    """Allowed either way. Calibrated."""
+    """Either way. Calibrated: healthy runs reach 1.4, and harmful ones start at 2.7."""
     negligible_movement: float = 0.01
     """Of the median matrix's. Weight decay alone moves an idle matrix by less."""
 
     # The learning curve. A "tolerance" is the user's, 1% by default.
 
+    validations: int = 6
+    """After the first. Enough for a mean, and few enough to cost less than the training."""
     min_learning: float = 0.005
     """A loss that falls by less, as a share of its size, has no curve to measure a gap against:
     half precision rounds the loss itself by up to 0.4%."""
@@ -62,7 +68,7 @@ class Limits:
     """For that shift, a model counts as having learned at least this share of
     its loss's size. A converged one learns nothing more, but still rounds."""
     blow_up: float = 10.0
-    """A loss this many times its starting size has diverged. Healthy spikes stay under 5."""
+    """A loss this many times its starting size has diverged. A judgement: an order of magnitude."""
     forgotten: float = 0.5
     """A converged model's tiny loss jumps tenfold by chance, so it has diverged only once it is
     also back above this share of an untrained model's."""
@@ -76,7 +82,7 @@ class Limits:
     """The fewest will do if their scatter would have to be this many times larger to explain a
     miss in the loss. Two draws understate it so far once in 100 times."""
     update_controls: int = 1
-    """Fewer will do for the updates: chaos moves their ratio by a fifth at most. Calibrated."""
+    """Fewer will do for the updates: chaos alone stays well within their ratio. Calibrated."""
     control_disturbance: float = 4.0
     """In roundings: a control is disturbed for one step, and a recipe at every one. Calibrated."""
     scatter_multiple: float = 3.0
@@ -85,7 +91,7 @@ class Limits:
     """A miss that chaos could still explain is decided by the majority of this many seeds."""
     coarse_distance: float = 0.2
     """Where the control moves the gradient this far, the same step sees only gross damage. A gap
-    beyond one scatter then fails if every seed has it, as chance does once in about 200 times."""
+    beyond one scatter then fails if every seed has it. Chance does that under once in 100 times."""
     gross_miss: float = 5.0
     """Validation on equal weights that misses by this factor needs no second seed."""
 
@@ -121,14 +127,19 @@ class Limits:
     # their slack is for harmless edits and other library versions.
 
     reduced_share_kept: float = 0.9
+    """Leaves room for a small new layer in fp32, but not for a block outside autocast."""
     memory_growth: float = 1.1
+    """As much as the estimate sets aside for the allocator's slack."""
     step_time_growth: float = 1.2
-    """For an estimate. Rewriting a small model's ops changes its kernel count by a tenth."""
+    """For an estimate. Just under the quarter more time that the measured gate must catch."""
     speedup_kept: float = 0.9
     """A quarter more time in the low-precision path leaves 0.8 of the speed-up."""
+    timing_repeats: int = 2
+    """A busy machine can spoil one measurement, so a miss gets these, and the median counts."""
     learning_kept: float = 0.5
+    """Coarse, to name a model that has stopped learning. The final loss is the finer gate."""
     final_loss_drift: float = 0.05
-    """Of the loss's size; another split of the data moves a final loss by about half of this..."""
+    """Of an untrained model's loss: room for another split of the data, or a small retuning..."""
     final_loss_growth: float = 3.0
     """...but never beyond this multiple of the saved loss, however large the first one was."""
     metric_drift: float = 0.05

@@ -5,12 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from autoprec.core.errors import suggestion
-from autoprec.core.limits import Tolerances
+from autoprec.core.limits import LIMITS, Tolerances
 from autoprec.core.modes import ModeName
 from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.records import AnyCase, Positive, Record, Seconds, Share, listed
-
-VALIDATION_POINTS = 6
 
 _KNOB_NAMES = {
     spelling: name for name, knob in KNOBS.items() for spelling in (name, knob.alias or name)
@@ -36,7 +34,7 @@ class Method(Record):
     tolerance: Share = 0.01
     metric_tolerance: Share = 0.01
     pin: Annotated[tuple[Annotated[str, BeforeValidator(_knob)], ...], BeforeValidator(listed)] = ()
-    steps: Annotated[int, Field(ge=VALIDATION_POINTS)] = 60
+    steps: Annotated[int, Field(ge=LIMITS.validations)] = 60
     val_batches: PositiveInt = 16
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     trials: NonNegativeInt = 0

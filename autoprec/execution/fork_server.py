@@ -1,7 +1,8 @@
 """A process that imports torch once, forks workers from itself, and sees that they end.
 
-multiprocessing's own fork server belongs to the whole program, re-runs the caller's script, blocks
-its caller while it imports, and outlives a parent that is killed meanwhile.
+multiprocessing's own fork server belongs to the whole program and re-runs the caller's script. Like
+loky and pebble, it leaves a stuck worker behind if the caller is killed.
+benchmarks/worker_processes.py measures them.
 """
 
 import gc

@@ -15,8 +15,6 @@ from autoprec.trials.timing import Count
 
 logger = logging.getLogger(__name__)
 
-_REMEASUREMENTS = 2
-
 
 def observe(executor: Executor, baseline: Baseline, now: Observed) -> None:
     """Fill in `now`, as far as today's code gets."""
@@ -67,9 +65,8 @@ def _measure_performance(tester: RecipeTester, baseline: Baseline, now: Observed
     fp32 = baseline.reference if is_gated else None
     limit = speed_limit(baseline.evidence.performance)
     timings = [measured(executor, recipe, fp32, fp32_split=tester.split)]
-    # A busy machine can spoil one measurement, so a failure gets more, and their median counts.
     if is_gated and (timings[0].speedup or limit) < limit:
-        for repeat in range(1, 1 + _REMEASUREMENTS):
+        for repeat in range(1, 1 + LIMITS.timing_repeats):
             timings.append(measured(executor, recipe, fp32, fp32_split=tester.split, repeat=repeat))
     now.performance = sorted(timings, key=lambda timing: timing.speedup or 0)[len(timings) // 2]
     now.reduced_share = now.performance.reduced_share

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from itertools import islice
 
 from autoprec.core.limits import LIMITS
-from autoprec.core.options import VALIDATION_POINTS
 from autoprec.emulation.randomness import paired_randomness
 from autoprec.training.precision import Precision
 from autoprec.trials.batch_norm import calibrate_batch_norms
@@ -17,9 +16,6 @@ from autoprec.trials.plan import Control, Plan
 from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.step import backward, strict_fp32
 from autoprec.trials.validator import Validator
-
-# Not at step 0: an initialisation's quirks, such as layer scales of 1e-6, are gone in a few steps.
-_SAME_STEP_POINTS = (1, 3, VALIDATION_POINTS)
 
 
 @contextmanager
@@ -36,7 +32,10 @@ def run_plan(
             recorder = RunRecorder(built.precision, plan, after_first_update)
             loop = ModelFileLoop(built, recorder)
             with recorder.recording():
-                loop.soak() if plan.soak else loop.train_for_comparison()
+                if plan.soak:
+                    loop.soak()
+                else:
+                    loop.train_for_comparison()
             recorder.note(fingerprint=built.fingerprint, numpy_of_bf16=built.numpy_of_bf16)
             context.had_error |= recorder.fault is not None and recorder.fault.is_exception
             yield loop
@@ -63,14 +62,14 @@ class ModelFileLoop:
         movement = MovementTracker(precision.model, precision.updater)
         if plan.control:
             self._take_disturbed_step(plan.control)
-        for point in range(1, VALIDATION_POINTS + 1):
-            self._train_until(round(plan.steps * point / VALIDATION_POINTS))
+        for point in range(1, LIMITS.validations + 1):
+            self._train_until(round(plan.steps * point / LIMITS.validations))
             if plan.fp32_fits:
                 validator.record_loss_in_fp32()
-            if point in (1, VALIDATION_POINTS):
+            if point in (1, LIMITS.validations):
                 recorder.note(movement=movement.record())
                 own_loss = None if plan.strict else validator.loss_in_own_precision()
-            if plan.reference and point in _SAME_STEP_POINTS:
+            if plan.reference and point in LIMITS.same_step_points:
                 validator.compare_same_step(plan.reference)
         recorder.note(weights_moved=recorder.health.weights_moved())
         if plan.fp32_fits:

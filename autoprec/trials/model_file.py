@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from autoprec.emulation.patching import Patches
 from autoprec.training.layout import Layout
 from autoprec.training.precision import Precision
 from autoprec.trials.step import StepKind
@@ -108,5 +108,6 @@ class ModelFileStep:
                 self.built.numpy_of_bf16, tensor = calling_line(), tensor.float()
             return numpy(tensor, **options)
 
-        with mock.patch.object(Tensor, "numpy", widened):
+        with Patches() as patches:
+            patches.set(Tensor, "numpy", widened)
             yield

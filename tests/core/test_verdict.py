@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from autoprec.core.findings import Fault
@@ -232,11 +232,13 @@ def test_the_gap_ignores_the_scale_and_offset_of_the_loss(falls, excesses, facto
 
 @seeded
 @given(falls, st.lists(st.floats(0, 0.2), min_size=6, max_size=6), st.floats(0, 1))
+@example([0.1] * 6, [0.1] * 6, 1.0)
 def test_a_run_further_behind_never_passes_where_a_nearer_one_fails(falls, excesses, worse_by):
     own, reference = curves(falls, excesses)
     worse = [own[0], *(loss + worse_by for loss in own[1:])]
     statuses = [status(Pair(run(losses), run(reference))) for losses in (own, worse)]
     assert statuses != ["failed", "passed"]
+    assert statuses[0] == "failed" or gap(run(own), run(reference)) <= 0.0101
 
 
 @pytest.mark.parametrize("kind", ["non-finite", "collapse", "headroom", "crash"])
