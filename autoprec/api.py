@@ -153,6 +153,8 @@ def check(
     given = _given(locals())
     if fixed := sorted(other.keys() & {*Method.model_fields, "out"}):
         raise AutoprecError(f"check takes {fixed[0]} from the baseline; tune again to change it")
+    if wrong := [path for path in baselines if not isinstance(path, str | os.PathLike)]:
+        raise AutoprecError(f"expected each baseline's path, not a {type(wrong[0]).__name__}")
     parsed = _options(given)
     from autoprec.regression.discovery import find_baselines
 
@@ -352,4 +354,7 @@ def _options(given: dict[str, Any]) -> Options:
         is_device = type(value).__name__ == "device"
         return str(value) if is_device or isinstance(value, os.PathLike) else value
 
-    return validate(Options, {name: plain(v) for name, v in given.items() if v not in (None, ())})
+    def is_given(value: Any) -> bool:
+        return value is not None and not (isinstance(value, tuple) and not value)
+
+    return validate(Options, {name: plain(v) for name, v in given.items() if is_given(v)})

@@ -1,6 +1,6 @@
 """How a knob is declared. The knobs themselves are the fields of `Recipe`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -68,6 +68,12 @@ class Knob:
     reaches: tuple[Problem, ...] = ()
     alias: str | None = None
     """A shorter name for `--pin`."""
-    group_key: str | None = None
-    """The setting that an optimizer's parameter groups must have for the knob to work."""
     applies: Callable[[Mode], bool] = lambda mode: True
+    """Whether it means anything in a mode."""
+    fits_group: Callable[[Mapping[str, Any]], bool] = lambda group: True
+    """Whether an optimizer's parameter group has what it sets. One group must."""
+
+
+def has_scalar(key: str) -> Callable[[Mapping[str, Any]], bool]:
+    """For `fits_group`. Adafactor, for one, has a pair for its eps and may have None for a rate."""
+    return lambda group: hasattr(group.get(key), "__float__")

@@ -14,6 +14,7 @@ from autoprec.core.knobs import (
     ScaleRange,
     StepRange,
     Switch,
+    has_scalar,
 )
 from autoprec.core.loss_scaling import LossScale
 from autoprec.core.modes import Mode, ModeName, parse_mode
@@ -65,7 +66,7 @@ class Recipe(Record):
             values=LogRange(1e-7, 1e-2),
             reaches=(Problem.SECOND_MOMENT_UNDERFLOW,),
             shown=lambda eps: f"eps {eps:g}" if eps else "eps unset",
-            group_key="eps",
+            fits_group=has_scalar("eps"),
         ),
     ] = None
     """Replaces the optimizer's epsilon. With half weights, only for those stored in half."""
@@ -90,7 +91,7 @@ class Recipe(Record):
             reaches=(Problem.DIVERGENCE,),
             shown="LR x{:g}".format,
             alias="lr",
-            group_key="lr",
+            fits_group=has_scalar("lr"),
         ),
     ] = 1.0
     """Multiplies every group's learning rate, on top of any scheduler."""
@@ -103,7 +104,7 @@ class Recipe(Record):
             reaches=(Problem.DIVERGENCE,),
             shown="warm-up {:g}".format,
             alias="warmup",
-            group_key="lr",
+            fits_group=has_scalar("lr"),
         ),
     ] = 0
     """The learning rate rises linearly over this many updates, on top of any scheduler."""
@@ -115,7 +116,7 @@ class Recipe(Record):
             values=Switch(),
             reaches=(Problem.DIVERGENCE,),
             shown=lambda on: "amsgrad" if on else "no amsgrad",
-            group_key="amsgrad",
+            fits_group=has_scalar("amsgrad"),
         ),
     ] = False
     """Makes Adam and AdamW divide by the largest second moment so far."""
@@ -146,7 +147,7 @@ class Recipe(Record):
         return self._with_only(self.precision, Effect.SPEED)
 
     @property
-    def is_baseline(self) -> bool:
+    def is_plain_fp32(self) -> bool:
         """Whether it is the fp32 that speed-ups are measured against."""
         return self.variant == Recipe()
 

@@ -106,7 +106,7 @@ def judge(pair: Pair, rules: Rules) -> Verdict:
     finished = len(run.losses) == len(reference.losses)
     verdict = Verdict(
         status="passed",
-        reason="within tolerance",
+        reason="within tolerance" + (", given fp32's scatter" if pair.controls else ""),
         comparisons=_comparisons(pair, rules, finished=finished),
         doubt=_doubt(run, reference),
         gap=measures.gap(run, reference) if finished and learns(reference) else None,

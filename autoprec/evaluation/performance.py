@@ -44,7 +44,7 @@ def measured(
     timing = executor.run(
         Time(
             recipe=recipe,
-            against=None if recipe.is_baseline else fp32,
+            against=None if recipe.is_plain_fp32 else fp32,
             against_split=fp32_split,
             give_up_below=0.0 if thorough else _HOPELESS_SPEEDUP[support],
             repeat=repeat,
@@ -53,7 +53,7 @@ def measured(
     return Performance(
         speed_source="measured",
         step_ms=timing.step_ms,
-        speedup=1.0 if recipe.is_baseline else timing.speedup,
+        speedup=1.0 if recipe.is_plain_fp32 else timing.speedup,
         speedup_interval=timing.interval,
         memory_bytes=timing.memory_bytes,
         memory_source="measured" if timing.memory_is_measured else "counted",

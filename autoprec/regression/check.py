@@ -159,7 +159,8 @@ def _update(path: Path, baseline: Baseline, executor: Executor, now: Observed) -
     rows = tuple(
         row.replace(**figures) for row in baseline.candidates if row.status == "recommended"
     )
-    summary = f"Use {baseline.recipe.precision}: it still passes, with the evidence re-recorded."
+    recipe = baseline.recipe.label(baseline.options.own_settings, " + ")
+    summary = f"Use {recipe}: it still passes, with the evidence re-recorded."
     updated = baseline.replace(
         format=FORMAT,
         evidence=evidence,

@@ -108,7 +108,7 @@ class Gates:
             yield self._drift("fp32-metric", saved.fp32_metric, fp32.metric)
         if saved.performance.speed_source == "estimated":
             yield self._step_time()
-        if not self._recipe.is_baseline:
+        if not self._recipe.is_plain_fp32:
             yield self._speedup()
 
     def _finite(self) -> Check:

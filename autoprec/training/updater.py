@@ -24,12 +24,7 @@ _WEIGHTS_OF_MASTERS = weakref.WeakKeyDictionary[Optimizer, dict[Tensor, Tensor]]
 def missing_knobs(optimizer: Optimizer) -> list[str]:
     """The knobs that this optimizer does not have."""
     groups = optimizer.param_groups
-    return [
-        name
-        for name, knob in KNOBS.items()
-        if knob.group_key
-        and not any(isinstance(group.get(knob.group_key), int | float | Tensor) for group in groups)
-    ]
+    return [name for name, knob in KNOBS.items() if not any(map(knob.fits_group, groups))]
 
 
 class Updater:

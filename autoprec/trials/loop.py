@@ -98,7 +98,7 @@ class ModelFileLoop:
     def take_step(self) -> None:
         recorder, precision = self.recorder, self.built.precision
         batches = islice(self._batches, precision.accumulate)
-        steps = self.built.training_steps(batches, recorder.step + 1)
+        steps = self.built.training_steps(batches, recorder.step_number + 1)
         share = precision.accumulate / len(steps)  # under 1 where batches are split
         recorder.begin_step(steps)
         while True:
@@ -108,7 +108,7 @@ class ModelFileLoop:
                     loss = step.forward(batch)
                 with recorder.backward():
                     backward(step, precision.scale(loss if share == 1 else loss * share))
-            if recorder.read_gradients():
+            if recorder.should_update():
                 with recorder.update():
                     precision.step()
                 break
@@ -119,9 +119,9 @@ class ModelFileLoop:
         recorder.end_step()
 
     def _train_until(self, last: int) -> None:
-        while self.recorder.step < last:
+        while self.recorder.step_number < last:
             self.take_step()
-            if self.recorder.step in (1, last):
+            if self.recorder.step_number in (1, last):
                 self.recorder.require_finite_state()
 
     def _take_disturbed_step(self, control: Control) -> None:

@@ -1,11 +1,12 @@
 """Recording a training run and stopping it at a fault, whoever drives the loop.
 
-For each update, a loop calls:
+Inside `with recorder.recording()`, and with the user's code inside `calling(...)`, a loop does this
+for each update:
 
     recorder.begin_step(steps)
     with recorder.forward(): ...
     with recorder.backward(): ...
-    if recorder.read_gradients():
+    if recorder.should_update():
         with recorder.update(): ...
     recorder.end_step()
 """
@@ -22,7 +23,6 @@ from autoprec.core.findings import Fault, FaultKind, Phase
 from autoprec.core.growth import PeakHistory, Peaks
 from autoprec.core.learning import loss_exploded
 from autoprec.core.limits import LIMITS
-from autoprec.core.modes import Mode
 from autoprec.core.runs import Run
 from autoprec.instruments.ranges import RangeWatcher
 from autoprec.instruments.survey import output_ranges
@@ -46,7 +46,7 @@ class RunStopped(Exception):
 
 
 class RunRecorder:
-    """After a fault, the model is as it was just before `current_steps`."""
+    """After a fault in forward or backward, the model is as it was before `current_steps`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class RunRecorder:
         after_first_update: Callable[[Precision], None] = lambda precision: None,
     ) -> None:
         self.precision, self.plan = precision, plan
-        self.step = 0
+        self.step_number = 0
         self.fault: Fault | None = None
         self.current_steps: Sequence[ReplayableStep] = ()
         self.last_training_steps: Sequence[ReplayableStep] = ()
@@ -106,8 +106,8 @@ class RunRecorder:
             pass
         except UserCodeError as error:
             cause = error.__cause__ or error
-            # In fp32 an exception is the user's to fix, unless divergence provoked it.
-            expected = self.plan.recipe.precision is not Mode.FP32 or loss_exploded(self.run)
+            # In plain fp32 an exception is the user's to fix, unless divergence provoked it.
+            expected = not self.plan.recipe.is_plain_fp32 or loss_exploded(self.run)
             if not expected or is_out_of_memory(cause) or isinstance(cause, SystemExit):
                 raise
             kind: FaultKind = "device-error" if is_device_error(cause) else "error"
@@ -118,7 +118,7 @@ class RunRecorder:
         self.precision.clear()
 
     def begin_step(self, steps: Sequence[ReplayableStep]) -> None:
-        self.step += 1
+        self.step_number += 1
         self.current_steps = self.last_training_steps = steps
         self.recent_steps.appendleft(steps[0])
         self._buffers.take()
@@ -134,7 +134,7 @@ class RunRecorder:
         self._phase = "backward"
         yield
 
-    def read_gradients(self) -> bool:
+    def should_update(self) -> bool:
         """Whether to update. If not, the gradients overflowed and the scale has been lowered."""
         precision, watcher = self.precision, self._training_watcher
         reading = precision.read(watcher.unread if watcher else ())
@@ -151,7 +151,7 @@ class RunRecorder:
             return not self._settles_scale()
         precision.clear()
         self._skips += 1
-        self._scales.append((self.step, precision.loss_scale))
+        self._scales.append((self.step_number, precision.loss_scale))
         if outcome is StepOutcome.SCALE_COLLAPSED:
             raise self.stop("collapse", "loss scale collapses")
         return False
@@ -172,9 +172,9 @@ class RunRecorder:
     def end_step(self) -> None:
         self._train_losses.append(self._loss * len(self.current_steps) / self.precision.accumulate)
         if self.plan.soak and self._watcher:
-            self.history.record(self.step, self._peaks, self._watcher.depths)
+            self.history.record(self.step_number, self._peaks, self._watcher.depths)
         if self._scales and self.precision.loss_scale != self._scales[-1][1]:
-            self._scales.append((self.step, self.precision.loss_scale))
+            self._scales.append((self.step_number, self.precision.loss_scale))
 
     @contextmanager
     def validating(self, steps: Sequence[ReplayableStep], *, watched: bool) -> Iterator[None]:
@@ -214,7 +214,7 @@ class RunRecorder:
     @property
     def _training_watcher(self) -> RangeWatcher | None:
         """Watching every op is slow, so a paired run leaves all but its first step to the soak."""
-        return self._watcher if self.plan.soak or self.step == 1 else None
+        return self._watcher if self.plan.soak or self.step_number == 1 else None
 
     def _settles_scale(self) -> bool:
         """After overflows at step 1, start over with a notch to spare.
@@ -222,7 +222,7 @@ class RunRecorder:
         The run is then the one that the saved recipe would make, and need not be repeated.
         """
         scaler = self.precision.scaler
-        if not (self.plan.settle_scale and scaler and self.step == 1 and self._skips):
+        if not (self.plan.settle_scale and scaler and self.step_number == 1 and self._skips):
             return False
         if "settled_scale" in self._noted or scaler.scale < 2 * min(1.0, scaler.settings.init):
             return False
@@ -244,11 +244,11 @@ class RunRecorder:
     def _require_finite_weights(self) -> None:
         """A weight that the last update ruined shows only now, in the loss."""
         if self.health.weights_are_ruined():
-            self.step, self._phase = max(1, len(self._train_losses)), "optimizer"
+            self.step_number, self._phase = max(1, len(self._train_losses)), "optimizer"
             raise self.stop("non-finite", "non-finite weights")
 
     def _record_fault(self, kind: FaultKind, summary: str, detail: str | None = None) -> None:
-        if self.step and self._phase != "validation":
-            summary = f"{summary} at step {self.step}"
-        step = self.step or None
+        if self.step_number and self._phase != "validation":
+            summary = f"{summary} at step {self.step_number}"
+        step = self.step_number or None
         self.fault = Fault(kind=kind, summary=summary, phase=self._phase, step=step, detail=detail)

@@ -35,7 +35,7 @@ class Validator:
         recorder = self._recorder
         with strict_fp32(self._model) as layout:
             loss = self._loss(self.steps, layout)
-        recorder.note(validation=(*recorder.run.validation, (recorder.step, loss)))
+        recorder.note(validation=(*recorder.run.validation, (recorder.step_number, loss)))
 
     def record_score_in_fp32(self) -> None:
         with strict_fp32(self._model) as layout:
@@ -62,11 +62,11 @@ class Validator:
         """Compare the gradients, and stop the run if it can no longer pass."""
         recorder, plan = self._recorder, self._recorder.plan
         try:
-            if found := compare_same_step(recorder.recent_steps, recorder.step):
+            if found := compare_same_step(recorder.recent_steps, recorder.step_number):
                 recorder.note(same_steps=(*recorder.run.same_steps, found))
         except (UserCodeError, torch.OutOfMemoryError) as error:  # no fault of the recipe
             recorder.note(same_step_error=str(error).partition("\n")[0])
-        if plan.prune and recorder.step < plan.steps:
+        if plan.prune and recorder.step_number < plan.steps:
             verdict = judge(Pair(recorder.run, reference, plan.controls), plan.rules)
             if verdict.misses and verdict.controls_wanted <= len(plan.controls):
                 raise RunStopped

@@ -62,15 +62,15 @@ class Candidate:
         self.recipe = self.start
 
     def __str__(self) -> str:
-        return self.start.variant.label(Recipe())
+        return self.start.variant.label(Recipe(), " + ")
 
     @property
     def mode(self) -> Mode:
         return self.start.precision
 
     @property
-    def is_baseline(self) -> bool:
-        return self.start.is_baseline
+    def is_plain_fp32(self) -> bool:
+        return self.start.is_plain_fp32
 
     @property
     def is_proven(self) -> bool:

@@ -57,7 +57,7 @@ def diagnose(
 
 
 def _train(executor: Executor) -> dict[str, Any]:
-    search, finished = Search(executor, None, ranks=False), False
+    search, finished = Search(executor, None, measures_speed=False), False
     with suppress(OutOfTime):
         search.run()
         finished = True

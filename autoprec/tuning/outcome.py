@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from autoprec.core.findings import Finding
+from autoprec.core.knobs import Effect
 from autoprec.core.learning import has_converged, learns
 from autoprec.core.modes import Mode
-from autoprec.core.recipe import Recipe
+from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.results import Performance
 from autoprec.core.verdict import Doubt
 from autoprec.core.wording import counted, parameter_share, percent, size, times
@@ -38,7 +39,7 @@ def recommendation(search: Search, winner: Candidate) -> str:
     assert performance is not None
     assert winner.confirmation is not None
     reference = winner.confirmation.pair.reference
-    if winner.is_baseline:
+    if winner.is_plain_fp32:
         text = f"Stay with {recipe}: {_why_fp32(search, performance)}."
         if not (learns(reference) or has_converged(reference)):
             text += " But fp32 hardly learns in these trials, so `check` cannot guard its learning."
@@ -113,7 +114,7 @@ def slower_than_fp32(search: Search, candidates: Sequence[Candidate]) -> str:
     speedups = [(cost and cost.speedup) or 1.0 for cost in costs]
     if not speedups or max(speedups) >= 1 - NOISE:
         return ""
-    modes = [c.mode for c in candidates if c.mode in executor.method.precision]
+    modes = [str(c) for c in candidates if c.mode in executor.method.precision]
     how = "estimated for" if executor.emulated else "measured on"
     return (
         f"{' and '.join(modes)} {'is' if len(modes) == 1 else 'are'} slower than fp32: "
@@ -129,7 +130,9 @@ def changes(search: Search, winner: Candidate) -> tuple[str, ...]:
             sizes = search.executor.profile.modules
             share = sum(sizes[name] for name in recipe.keep_fp32) / sizes[""]
             what = f"{', '.join(recipe.keep_fp32)} in fp32 ({parameter_share(share)})"
-        if knob in winner.motives:
+        if KNOBS[knob].effect is Effect.SPEED:
+            why = f"it is better for {search.executor.method.objective}"
+        elif knob in winner.motives:
             why = _motive(winner.motives[knob])
         elif search.reference_failures:
             why = "fp32 diverges with your settings, so the reference has this change too"

@@ -51,7 +51,7 @@ def best(candidates: Sequence[Candidate], objective: Objective) -> Candidate | N
     return min(
         level,
         key=lambda c: (
-            not c.is_baseline,
+            not c.is_plain_fp32,
             c.changes + (c.state is State.FAILED),  # it will take a change at least
             list(Mode).index(c.mode),
         ),
@@ -61,14 +61,14 @@ def best(candidates: Sequence[Candidate], objective: Objective) -> Candidate | N
 class Ranking:
     """The candidates, the mildest first. So the first is fp32 itself."""
 
-    def __init__(self, tester: RecipeTester, *, rates: bool) -> None:
-        """Without `rates`, nothing is timed or estimated."""
+    def __init__(self, tester: RecipeTester, *, measures_speed: bool) -> None:
+        """Without `measures_speed`, nothing is timed or estimated."""
         self.candidates: list[Candidate] = []
-        self._tester, self._executor, self._rates = tester, tester.executor, rates
+        self._tester, self._executor, self._measures_speed = tester, tester.executor, measures_speed
         self._method = tester.executor.method
         self._rated: set[Recipe] = set()
 
-    def line_up_early(self) -> None:
+    def rank_early(self) -> None:
         """Speed needs no training, so it is known first, unless fp32 cannot take a step."""
         try:
             self._performance(self._tester.reference, final=False)
@@ -78,9 +78,9 @@ class Ranking:
         except AutoprecError:
             pass  # the reference will raise it too, or show that divergence provoked it
         else:
-            self.line_up()
+            self.rank()
 
-    def line_up(self) -> None:
+    def rank(self) -> None:
         """Start afresh from the reference's settings."""
         reference = self._tester.reference
         self.candidates = [
@@ -96,22 +96,22 @@ class Ranking:
 
     def starts(self) -> Iterator[Recipe]:
         """Each mode as it is, and with each speed switch."""
-        asked = self._method.precision
+        asked, supported = self._method.precision, self._executor.hardware.precisions
         switches = [name for name, knob in KNOBS.items() if knob.effect is Effect.SPEED]
         for mode in (mode for mode in Mode if not asked or mode in asked or mode is Mode.FP32):
             yield (plain := self._tester.reference.in_mode(mode))
             for name in open_knobs(self._executor, switches):
-                if KNOBS[name].applies(mode):
+                if KNOBS[name].applies(mode) and supported[mode] != "unavailable":
                     yield plain.replace(**{name: True})
 
     def rate(self, candidate: Candidate, *, final: bool = False) -> None:
         """Find what a step of its recipe costs."""
-        if not self._rates or (candidate.is_baseline and not self._fp32_runs_whole):
+        if not self._measures_speed or (candidate.is_plain_fp32 and not self._fp32_runs_whole):
             return
         try:
             candidate.performance = self._performance(candidate.recipe, final=final)
         except AccidentError as accident:
-            if candidate.is_baseline and accident.fault.kind != "out-of-memory":
+            if candidate.is_plain_fp32 and accident.fault.kind != "out-of-memory":
                 raise accident_in_fp32(accident.fault) from None
             candidate.state, candidate.failure = State.GIVEN_UP, accident.fault.summary
             message = f"while it was timed, the process {accident}."
@@ -119,15 +119,15 @@ class Ranking:
                 Finding(cause=accident.fault.cause, precision=str(candidate.mode), message=message)
             )
         except AutoprecError:  # an untried mode's trial will show where
-            if candidate.is_baseline or candidate.state is not State.UNTRIED:
+            if candidate.is_plain_fp32 or candidate.state is not State.UNTRIED:
                 raise
 
-    def hopefuls(self) -> list[Candidate]:
+    def worth_trying(self) -> list[Candidate]:
         """Those that fp32 does not beat, fp32 included."""
         fp32, objective = self.candidates[:1], self._method.objective
         return [c for c in self.candidates if best([*fp32, c], objective) is c]
 
-    def mildest_challenger(self) -> Candidate | None:
+    def next_to_try(self) -> Candidate | None:
         """The first that is still open, and would beat fp32 and everything proven so far."""
         open_ones = (c for c in self.candidates[1:] if c.state is not State.CONFIRMED)
         return next((c for c in open_ones if self._best_of_proven(c) is c), None)
@@ -140,12 +140,12 @@ class Ranking:
         """One that could not be judged leads only if no other is proven to beat fp32."""
         proven = self.best_proven()
         running = self.candidates
-        if proven and not proven.is_baseline:
+        if proven and not proven.is_plain_fp32:
             running = [c for c in running if c.is_proven or c.state is not State.CONFIRMED]
         return best(running, self._method.objective)
 
     def _best_of_proven(self, *challengers: Candidate) -> Candidate | None:
-        proven = [c for c in self.candidates if c.is_proven or c.is_baseline]
+        proven = [c for c in self.candidates if c.is_proven or c.is_plain_fp32]
         return best([*proven, *challengers], self._method.objective)
 
     def _rate_or_exclude(self, candidate: Candidate) -> Exclusion | None:
@@ -180,7 +180,7 @@ class Ranking:
         if target := self._method.target:
             found = estimated(executor, recipe, fp32 if self._fp32_runs_whole else None, target)
         else:
-            again = final and not recipe.is_baseline
+            again = final and not recipe.is_plain_fp32
             found = measured(
                 executor, recipe, fp32, fp32_split=tester.split, thorough=again, repeat=int(again)
             )

@@ -184,7 +184,8 @@ class CandidateTrials:
         candidate.rejected.add(self._essence(recipe))
         diagnosis = run.diagnosis or Diagnosis()
         for finding in diagnosis.findings:
-            if finding.cause in _FATAL_CAUSES:
+            # A replay in fp32 may keep a speed switch, and so fail for the switch's sake.
+            if finding.cause in _FATAL_CAUSES and not recipe.variant.changes(Recipe()):
                 raise ReferenceFailure(self._tester.fp32_trial(run.seed).plan, run)
             places = [(known.cause, known.phase, known.module) for known in candidate.findings]
             if (finding.cause, finding.phase, finding.module) not in places:

@@ -39,7 +39,7 @@ def _fate(search: Search, candidate: Candidate) -> tuple[str, str]:
         return "inconclusive", result.verdict.reason
     if candidate is search.winner:
         return "recommended", ""
-    if candidate.is_baseline:
+    if candidate.is_plain_fp32:
         too_large = candidate.exclusion is Exclusion.OUT_OF_MEMORY
         return "reference", Exclusion.OUT_OF_MEMORY.value if too_large else ""
     if candidate.exclusion:

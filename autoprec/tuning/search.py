@@ -21,12 +21,14 @@ _MOST_RESTARTS = 3
 class Search:
     """Its attributes say how far it got, even if `run` was cut short."""
 
-    def __init__(self, executor: Executor, study_path: Path | None, *, ranks: bool = True) -> None:
+    def __init__(
+        self, executor: Executor, study_path: Path | None, *, measures_speed: bool = True
+    ) -> None:
         executor.require_support()
         method = executor.method
         self.executor = executor
         self.tester = RecipeTester(executor, method.own_settings, steps_ahead=3 * method.steps)
-        self.ranking = Ranking(self.tester, rates=ranks)
+        self.ranking = Ranking(self.tester, measures_speed=measures_speed)
         self.study: Study | None = None
         self.reference_failures: list[ReferenceFailure] = []
         self.hopeless = False
@@ -37,7 +39,7 @@ class Search:
         self._reported: Candidate | None = None
 
     def run(self, on_new_winner: Callable[[], None] = lambda: None) -> None:
-        """The callback hears of each winner that the search goes on from, and of its withdrawal."""
+        """Calls `on_new_winner` before it goes on from a new winner, or after it withdraws one."""
         tester, ranking = self.tester, self.ranking
         seed = tester.seed(SeedFor.SEARCH)
         tester.fit_in_memory(seed)
@@ -45,21 +47,21 @@ class Search:
             try:
                 # Train fp32, and find what a step of each candidate costs.
                 tester.reference_run(seed)
-                ranking.line_up()
-                hopefuls, to_explore = ranking.hopefuls(), self.executor.method.trials
+                ranking.rank()
+                worth_trying, to_explore = ranking.worth_trying(), self.executor.method.trials
                 trials = CandidateTrials(tester, self._open_study())
-                trials.prefetch([c.recipe for c in hopefuls if not c.is_baseline])
-                logger.info("worth trying: %s", ", ".join(map(str, hopefuls)) or "nothing")
+                trials.prefetch([c.recipe for c in worth_trying if not c.is_plain_fp32])
+                logger.info("worth trying: %s", ", ".join(map(str, worth_trying)) or "nothing")
 
                 while True:
                     # The mildest first, each to its end, so that a run cut short has an answer.
-                    candidate = ranking.mildest_challenger()
+                    candidate = ranking.next_to_try()
                     if candidate is None and to_explore:
                         self._report_winner(on_new_winner)
-                        trials.explore(hopefuls, to_explore)
+                        trials.explore(worth_trying, to_explore)
                         to_explore = 0
                         continue
-                    # With no challenger left, the leader still has to be confirmed if it is fp32.
+                    # With nothing left to try, the leader still has to be confirmed if it is fp32.
                     candidate = candidate or ranking.leader()
                     if candidate is None or candidate.state is State.CONFIRMED:
                         self.winner = candidate
@@ -107,8 +109,8 @@ class Search:
     @property
     def reference_findings(self) -> list[Finding]:
         failures = self.reference_failures
-        telling = failures[-1:] if self.hopeless and len(failures) > 1 else []
-        return [f for failure in (*telling, *failures[:1]) for f in failure.diagnosis.findings]
+        last = failures[-1:] if self.hopeless and len(failures) > 1 else []
+        return [f for failure in (*last, *failures[:1]) for f in failure.diagnosis.findings]
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -125,7 +127,7 @@ class Search:
     def _open_study(self) -> Study:
         if self.study is None:
             method, supported = self.executor.method, self.executor.hardware.precisions
-            starts = [candidate.start for candidate in self.ranking.hopefuls()]
+            starts = [candidate.start for candidate in self.ranking.worth_trying()]
             if not self.candidates:  # fp32 failed before anything was ranked
                 modes = [m for m in method.precision or supported if supported[m] != "unavailable"]
                 starts = [start for start in self.ranking.starts() if start.precision in modes]

@@ -122,7 +122,8 @@ class Study:
             case Switch():
                 return trial.suggest_categorical(knob, [False, True])
             case LogRange(low, high):
-                return float(f"{trial.suggest_float(knob, low, high, log=True):.2g}")
+                tidy = float(f"{trial.suggest_float(knob, low, high, log=True):.2g}")
+                return min(max(tidy, low), high)
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:

@@ -106,7 +106,7 @@ def _run(search: Search, on_new_winner: Callable[[], None]) -> bool:
     """Whether it finished within the budget."""
     progress = search.executor.progress
     with suppress(OutOfTime):
-        search.ranking.line_up_early()
+        search.ranking.rank_early()
         if slower := outcome.slower_than_fp32(search, search.candidates):
             progress.tell(slower)
         progress.show_speeds(rows(search))

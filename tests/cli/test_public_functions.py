@@ -1,6 +1,7 @@
 import doctest
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,9 +30,17 @@ def test_every_option_is_a_typed_and_documented_keyword():
     assert where <= inspect.signature(autoprec.check).parameters.keys()
 
 
-def test_a_misspelt_keyword_is_named():
-    with pytest.raises(autoprec.AutoprecError, match="did you mean 'steps'"):
-        autoprec.tune("model.py", stepz=3)
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: autoprec.tune("model.py", stepz=3), "did you mean 'steps'"),
+        (lambda: autoprec.tune("model.py", tolerance=np.float64(2)), "not between 0 and 1"),
+        (lambda: autoprec.check(["reports/model-t4"]), "not a list"),
+    ],
+)
+def test_a_bad_argument_is_named(call, cause):
+    with pytest.raises(autoprec.AutoprecError, match=cause):
+        call()
 
 
 def test_verbose_logs_each_decision_in_order_and_keeps_stdout_clean(cases, command):

@@ -48,7 +48,7 @@ def train(batches):
                 loss = model(batch).float().square().mean()
             with recorder.backward():
                 precision.backward(loss)
-            if recorder.read_gradients():
+            if recorder.should_update():
                 with recorder.update():
                     precision.step()
             recorder.end_step()

@@ -36,19 +36,44 @@ def test_printed_code_names_a_knob_that_its_templates_do_not_know(monkeypatch):
     assert snippet(Recipe(amsgrad=True), "torch").startswith("# This code leaves out amsgrad")
 
 
-def test_a_speed_switch_is_ranked_beside_each_mode_and_kept_only_if_it_gains(
-    model_file, monkeypatch
-):
-    # amsgrad stands in for a speed switch that gains nothing.
-    monkeypatch.setitem(KNOBS, "amsgrad", replace(KNOBS["amsgrad"], effect=Effect.SPEED))
+@pytest.fixture
+def tune_with_a_switch(monkeypatch):
+    """amsgrad stands in for the only speed switch, and gains nothing."""
+    for name, knob in KNOBS.items():
+        if name == "amsgrad" or knob.effect is Effect.SPEED:
+            effect = Effect.SPEED if name == "amsgrad" else Effect.ARITHMETIC
+            monkeypatch.setitem(KNOBS, name, replace(knob, effect=effect))
     options = {"target": "t4", "precision": "fp16-mixed", "steps": 12, "progress": False}
-    result = autoprec.tune(model_file(), **options)
-    assert [
-        (row.precision, row.changes, row.status == "recommended") for row in result.candidates
-    ] == [
-        ("fp32", (), False),
-        ("fp32", ("amsgrad",), False),
-        ("fp16-mixed", (), True),
-        ("fp16-mixed", ("amsgrad",), False),
+    return lambda model: autoprec.tune(model, **options)
+
+
+def test_a_speed_switch_is_ranked_beside_each_mode_and_kept_only_if_it_gains(
+    model_file, tune_with_a_switch
+):
+    result = tune_with_a_switch(model_file())
+    assert [(row.precision, row.changes) for row in result.candidates] == [
+        (mode, changes) for mode in ("fp32", "fp16-mixed") for changes in ((), ("amsgrad",))
     ]
+    assert result.recipe == PLAIN
     assert result.candidates[3].performance.step_ms > result.candidates[2].performance.step_ms
+
+
+def test_a_model_that_breaks_under_a_switch_loses_only_that_switch(model_file, tune_with_a_switch):
+    model = model_file("""
+        def build_optimizer(model):
+            def step(optimizer, *_):
+                model.broken = optimizer.param_groups[0]["amsgrad"]
+                # Work that the switch saves, so that it is estimated to be faster, and is tried.
+                for _ in range(0 if model.broken else 100):
+                    torch.ones(4).neg()
+
+            optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+            optimizer.register_step_pre_hook(step)
+            return optimizer
+
+        def compute_loss(model, batch):
+            assert not getattr(model, "broken", False)
+            return F.cross_entropy(model(batch[0]), batch[1])
+    """)
+    result = tune_with_a_switch(model)
+    assert (result.recipe, result.candidates[3].status) == (PLAIN, "failed")
