@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/claim_costs.py
 recipe:
   precision: fp16-mixed
@@ -58,16 +58,20 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: -2.29078e-06
-  final_loss: 21506000.0
+  gap: 6.70853e-07
+  gap_scatter: null
+  gradient_error: 0.000525667
+  control_gradient_error: null
+  final_loss: 19760000.0
   fp32_learns: true
-  fp32_initial_loss: 117519000.0
-  fp32_best_loss: 21506400.0
-  fp32_final_loss: 21506400.0
+  fp32_initial_loss: 114747000.0
+  fp32_best_loss: 19759800.0
+  fp32_final_loss: 19759800.0
+  fp32_untrained_loss: 114791000.0
   metric: null
   fp32_metric: null
   headroom: 6376.05
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 31313828
-summary: 'Use fp16-mixed with scale 2^-8: 0.52x the speed of fp32 and 81% of its memory, estimated for
-  the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It
-  passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.52x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with scale 2^-8 passes, in 81% of the memory.'
 changes:
 - 'scale 2^-8: without this, overflow (backward, step 1).'
 candidates:
@@ -105,6 +108,9 @@ candidates:
     fits: true
     largest_batch: 20104901
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -122,7 +128,10 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 31313828
-  gap: -2.29078e-06
+  gap: 6.70853e-07
+  gap_scatter: null
+  gradient_error: 0.000525667
+  control_gradient_error: null
   headroom: 6376.05
 versions:
   python: 3.11.7

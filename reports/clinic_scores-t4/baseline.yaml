@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/clinic_scores.py
 recipe:
   precision: fp16-mixed
@@ -59,16 +59,20 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: -2.19773e-06
-  final_loss: 0.510131
+  gap: -5.0028e-07
+  gap_scatter: null
+  gradient_error: 0.000770263
+  control_gradient_error: null
+  final_loss: 0.503405
   fp32_learns: true
-  fp32_initial_loss: 1.10737
-  fp32_best_loss: 0.505436
-  fp32_final_loss: 0.510134
+  fp32_initial_loss: 1.15538
+  fp32_best_loss: 0.503407
+  fp32_final_loss: 0.503407
+  fp32_untrained_loss: 1.1452
   metric: null
   fp32_metric: null
   headroom: 17660.9
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 0.71223
     fits: true
     largest_batch: 26604994
-summary: 'Use fp16-mixed with 1 fp32 module: 0.55x the speed of fp32 and 94% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.55x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 94% of the memory.'
 changes:
 - 'stem.0 in fp32 (36.6% of the parameters): without this, overflow in stem.0 (validation, step 10).'
 candidates:
@@ -106,6 +109,9 @@ candidates:
     fits: true
     largest_batch: 24918763
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -123,7 +129,10 @@ candidates:
     reduced_share: 0.71223
     fits: true
     largest_batch: 26604994
-  gap: -2.19773e-06
+  gap: -5.0028e-07
+  gap_scatter: null
+  gradient_error: 0.000770263
+  control_gradient_error: null
   headroom: 17660.9
 versions:
   python: 3.11.7

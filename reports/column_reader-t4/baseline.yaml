@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/column_reader.py
 recipe:
   precision: fp16-mixed
@@ -60,19 +60,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 240
-  gap: -1.41565e-05
-  final_loss: 0.364752
+  gap: -1.8269e-05
+  gap_scatter: null
+  gradient_error: 0.00081309
+  control_gradient_error: null
+  final_loss: 0.414505
   fp32_learns: true
-  fp32_initial_loss: 2.38885
-  fp32_best_loss: 0.364746
-  fp32_final_loss: 0.364746
-  metric: 0.949219
-  fp32_metric: 0.949219
-  headroom: 4284.37
+  fp32_initial_loss: 2.38782
+  fp32_best_loss: 0.41449
+  fp32_final_loss: 0.41449
+  fp32_untrained_loss: 2.30628
+  metric: 0.929688
+  fp32_metric: 0.933594
+  headroom: 4926.27
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -85,9 +89,8 @@ evidence:
     reduced_share: 0.906569
     fits: true
     largest_batch: 3905562
-summary: 'Use fp16-mixed with 2 fp32 modules: 0.77x the speed of fp32 and 100% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.77x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 2 fp32 modules passes, in 100% of the memory.'
 changes:
 - 'embeddings.project, embeddings.norm in fp32 (2.3% of the parameters): without this, underflow in embeddings.norm
   (forward, step 1).'
@@ -108,6 +111,9 @@ candidates:
     fits: true
     largest_batch: 3905562
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -125,8 +131,11 @@ candidates:
     reduced_share: 0.906569
     fits: true
     largest_batch: 3905562
-  gap: -1.41565e-05
-  headroom: 4284.37
+  gap: -1.8269e-05
+  gap_scatter: null
+  gradient_error: 0.00081309
+  control_gradient_error: null
+  headroom: 4926.27
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/digits_cnn.py
 recipe:
   precision: fp16-mixed
@@ -58,19 +58,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: 0.000447876
-  final_loss: 0.179538
+  gap: 5.14071e-05
+  gap_scatter: null
+  gradient_error: 0.00183057
+  control_gradient_error: null
+  final_loss: 0.171012
   fp32_learns: true
-  fp32_initial_loss: 2.38134
-  fp32_best_loss: 0.178428
-  fp32_final_loss: 0.178428
-  metric: 0.953125
-  fp32_metric: 0.953125
-  headroom: 5026.69
+  fp32_initial_loss: 2.38289
+  fp32_best_loss: 0.172588
+  fp32_final_loss: 0.172588
+  fp32_untrained_loss: 2.30365
+  metric: 0.949219
+  fp32_metric: 0.949219
+  headroom: 5029.7
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 2451303
-summary: 'Use fp16-mixed: 0.56x the speed of fp32 and 63% of its memory, estimated for the Tesla T4. In
-  fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes, but it
-  is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.56x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  passes, in 63% of the memory.'
 changes: []
 candidates:
 - precision: fp32
@@ -104,6 +107,9 @@ candidates:
     fits: true
     largest_batch: 1415665
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -120,8 +126,11 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 2451303
-  gap: 0.000447876
-  headroom: 5026.69
+  gap: 5.14071e-05
+  gap_scatter: null
+  gradient_error: 0.00183057
+  control_gradient_error: null
+  headroom: 5029.7
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

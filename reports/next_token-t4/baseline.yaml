@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/next_token.py
 recipe:
   precision: fp16-mixed
@@ -58,19 +58,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: 4.38273e-05
-  final_loss: 0.242814
+  gap: -4.3745e-05
+  gap_scatter: null
+  gradient_error: 0.00229255
+  control_gradient_error: null
+  final_loss: 0.398235
   fp32_learns: true
-  fp32_initial_loss: 2.6953
-  fp32_best_loss: 0.242505
-  fp32_final_loss: 0.242505
+  fp32_initial_loss: 2.84687
+  fp32_best_loss: 0.398281
+  fp32_final_loss: 0.398281
+  fp32_untrained_loss: 2.58025
   metric: null
   fp32_metric: null
-  headroom: 1073.84
+  headroom: 805.583
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 2011056
-summary: 'Use fp16-mixed: 0.59x the speed of fp32 and 71% of its memory, estimated for the Tesla T4. In
-  fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes, but it
-  is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.59x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  passes, in 71% of the memory.'
 changes: []
 candidates:
 - precision: fp32
@@ -104,6 +107,9 @@ candidates:
     fits: true
     largest_batch: 1319334
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -120,8 +126,11 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 2011056
-  gap: 4.38273e-05
-  headroom: 1073.84
+  gap: -4.3745e-05
+  gap_scatter: null
+  gradient_error: 0.00229255
+  control_gradient_error: null
+  headroom: 805.583
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

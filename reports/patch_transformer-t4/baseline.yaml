@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/patch_transformer.py
 recipe:
   precision: fp16-mixed
@@ -58,19 +58,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 240
-  gap: -0.000481437
-  final_loss: 0.616828
+  gap: 0.000757457
+  gap_scatter: null
+  gradient_error: 0.00785601
+  control_gradient_error: null
+  final_loss: 0.538731
   fp32_learns: true
-  fp32_initial_loss: 2.33895
-  fp32_best_loss: 0.610116
-  fp32_final_loss: 0.617942
-  metric: 0.839844
-  fp32_metric: 0.839844
-  headroom: 7234.26
+  fp32_initial_loss: 2.38813
+  fp32_best_loss: 0.536835
+  fp32_final_loss: 0.536835
+  fp32_untrained_loss: 2.31031
+  metric: 0.855469
+  fp32_metric: 0.851562
+  headroom: 7215.59
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 2777420
-summary: 'Use fp16-mixed: 0.60x the speed of fp32 and 79% of its memory, estimated for the Tesla T4. In
-  fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes, but it
-  is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.60x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  passes, in 79% of the memory.'
 changes: []
 candidates:
 - precision: fp32
@@ -104,6 +107,9 @@ candidates:
     fits: true
     largest_batch: 1767450
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -120,8 +126,11 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 2777420
-  gap: -0.000481437
-  headroom: 7234.26
+  gap: 0.000757457
+  gap_scatter: null
+  gradient_error: 0.00785601
+  control_gradient_error: null
+  headroom: 7215.59
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/power_meter.py
 recipe:
   precision: fp16-mixed
@@ -59,19 +59,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: 8.82077e-06
-  final_loss: 0.315376
+  gap: -0.0002298
+  gap_scatter: null
+  gradient_error: 0.000546473
+  control_gradient_error: null
+  final_loss: 0.305281
   fp32_learns: true
-  fp32_initial_loss: 1.92555
-  fp32_best_loss: 0.315152
-  fp32_final_loss: 0.315152
+  fp32_initial_loss: 1.85437
+  fp32_best_loss: 0.306385
+  fp32_final_loss: 0.306385
+  fp32_untrained_loss: 1.79655
   metric: null
   fp32_metric: null
-  headroom: 6739.96
+  headroom: 6800.09
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 0.578947
     fits: true
     largest_batch: 10854169
-summary: 'Use fp16-mixed with 1 fp32 module: 0.61x the speed of fp32 and 100% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.61x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 100% of the memory.'
 changes:
 - 'power in fp32 (43.5% of the parameters): without this, overflow in power (forward, step 1).'
 candidates:
@@ -106,6 +109,9 @@ candidates:
     fits: true
     largest_batch: 10286218
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -123,8 +129,11 @@ candidates:
     reduced_share: 0.578947
     fits: true
     largest_batch: 10854169
-  gap: 8.82077e-06
-  headroom: 6739.96
+  gap: -0.0002298
+  gap_scatter: null
+  gradient_error: 0.000546473
+  control_gradient_error: null
+  headroom: 6800.09
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

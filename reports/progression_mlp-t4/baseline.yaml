@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/progression_mlp.py
 recipe:
   precision: fp16-mixed
@@ -58,16 +58,20 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 60
-  gap: -7.034e-07
-  final_loss: 0.537513
+  gap: 6.13367e-06
+  gap_scatter: null
+  gradient_error: 0.00149213
+  control_gradient_error: null
+  final_loss: 0.541236
   fp32_learns: true
-  fp32_initial_loss: 1.21071
-  fp32_best_loss: 0.537512
-  fp32_final_loss: 0.537512
+  fp32_initial_loss: 1.41636
+  fp32_best_loss: 0.52045
+  fp32_final_loss: 0.541251
+  fp32_untrained_loss: 0.997179
   metric: null
   fp32_metric: null
   headroom: 15686.6
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 36858972
-summary: 'Use fp16-mixed with LR x0.03: 0.45x the speed of fp32 and 84% of its memory, estimated for the
-  Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes,
-  but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.45x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with LR x0.03 passes, in 84% of the memory.'
 changes:
 - 'LR x0.03: fp32 diverges with your settings, so the reference has this change too.'
 - The loss scale starts at 16384, where no step is skipped.
@@ -107,6 +110,9 @@ candidates:
     fits: true
     largest_batch: 20692762
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -124,7 +130,10 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 36858972
-  gap: -7.034e-07
+  gap: 6.13367e-06
+  gap_scatter: null
+  gradient_error: 0.00149213
+  control_gradient_error: null
   headroom: 15686.6
 versions:
   python: 3.11.7

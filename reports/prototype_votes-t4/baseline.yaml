@@ -1,11 +1,11 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/prototype_votes.py
 recipe:
   precision: fp16-mixed
   keep_fp32: []
   loss_scale:
-    init: 1024.0
+    init: 2048.0
     dynamic: true
     growth_interval: 2000
   eps: null
@@ -58,20 +58,24 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 60
-  gap: -6.44224e-05
-  final_loss: 0.36333
+  gap: -6.50805e-05
+  gap_scatter: null
+  gradient_error: 0.00290249
+  control_gradient_error: null
+  final_loss: 0.45064
   fp32_learns: true
-  fp32_initial_loss: 6.44702
-  fp32_best_loss: 0.357375
-  fp32_final_loss: 0.364577
-  metric: 0.867188
-  fp32_metric: 0.867188
+  fp32_initial_loss: 6.71189
+  fp32_best_loss: 0.450828
+  fp32_final_loss: 0.450828
+  fp32_untrained_loss: 12.3753
+  metric: 0.875
+  fp32_metric: 0.875
   headroom: 2724.01
-  lowest_loss_scale: 1024.0
+  lowest_loss_scale: 2048.0
   performance:
     speed_source: estimated
     step_ms: 0.952
@@ -83,11 +87,10 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 13531371
-summary: 'Use fp16-mixed: 0.70x the speed of fp32 and 100% of its memory, estimated for the Tesla T4.
-  In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes, but
-  it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.70x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  passes, in 100% of the memory.'
 changes:
-- The loss scale starts at 1024, where no step is skipped.
+- The loss scale starts at 2048, where no step is skipped.
 candidates:
 - precision: fp32
   status: reference
@@ -105,6 +108,9 @@ candidates:
     fits: true
     largest_batch: 11755661
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -121,7 +127,10 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 13531371
-  gap: -6.44224e-05
+  gap: -6.50805e-05
+  gap_scatter: null
+  gradient_error: 0.00290249
+  control_gradient_error: null
   headroom: 2724.01
 versions:
   python: 3.11.7

@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/raw_counts.py
 recipe:
   precision: fp16-mixed
@@ -59,19 +59,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: -6.11993e-06
-  final_loss: 0.267347
+  gap: -1.68996e-06
+  gap_scatter: null
+  gradient_error: 0.000429592
+  control_gradient_error: null
+  final_loss: 0.258371
   fp32_learns: true
-  fp32_initial_loss: 1.7908
-  fp32_best_loss: 0.253934
-  fp32_final_loss: 0.267363
+  fp32_initial_loss: 1.79257
+  fp32_best_loss: 0.241682
+  fp32_final_loss: 0.258367
+  fp32_untrained_loss: 1.79507
   metric: null
   fp32_metric: null
-  headroom: 5867.4
+  headroom: 5863.3
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 0.891892
     fits: true
     largest_batch: 17871000
-summary: 'Use fp16-mixed with 1 fp32 module: 0.56x the speed of fp32 and 79% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.56x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 79% of the memory.'
 changes:
 - '0 in fp32 (15.1% of the parameters): without this, overflow in 0 (forward, step 1).'
 candidates:
@@ -106,6 +109,9 @@ candidates:
     fits: true
     largest_batch: 10023962
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -123,8 +129,11 @@ candidates:
     reduced_share: 0.891892
     fits: true
     largest_batch: 17871000
-  gap: -6.11993e-06
-  headroom: 5867.4
+  gap: -1.68996e-06
+  gap_scatter: null
+  gradient_error: 0.000429592
+  control_gradient_error: null
+  headroom: 5863.3
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/row_encoder.py
 recipe:
   precision: fp16-mixed
@@ -59,19 +59,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: -0.000122223
-  final_loss: 0.243908
+  gap: -1.92897e-05
+  gap_scatter: null
+  gradient_error: 0.00526471
+  control_gradient_error: null
+  final_loss: 0.200829
   fp32_learns: true
-  fp32_initial_loss: 2.44669
-  fp32_best_loss: 0.244
-  fp32_final_loss: 0.244
+  fp32_initial_loss: 2.43987
+  fp32_best_loss: 0.201274
+  fp32_final_loss: 0.201274
+  fp32_untrained_loss: 2.30204
   metric: null
   fp32_metric: null
-  headroom: 4.17755
+  headroom: 4.21193
   lowest_loss_scale: 8192.0
   performance:
     speed_source: estimated
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 0.845907
     fits: true
     largest_batch: 521428
-summary: 'Use fp16-mixed with 1 fp32 module: 0.73x the speed of fp32 and 82% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.73x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 82% of the memory.'
 changes:
 - 'layers.1.ff.down in fp32 (13.3% of the parameters): without this, overflow in layers.1.ff.down (forward,
   step 1).'
@@ -108,6 +111,9 @@ candidates:
     fits: true
     largest_batch: 402001
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -125,8 +131,11 @@ candidates:
     reduced_share: 0.845907
     fits: true
     largest_batch: 521428
-  gap: -0.000122223
-  headroom: 4.17755
+  gap: -1.92897e-05
+  gap_scatter: null
+  gradient_error: 0.00526471
+  control_gradient_error: null
+  headroom: 4.21193
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

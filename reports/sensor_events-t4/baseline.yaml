@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/sensor_events.py
 recipe:
   precision: fp16-mixed
@@ -59,20 +59,24 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 240
-  gap: -1.272e-05
-  final_loss: 0.331559
+  gap: 9.74643e-06
+  gap_scatter: null
+  gradient_error: 0.000591626
+  control_gradient_error: null
+  final_loss: 0.319142
   fp32_learns: true
-  fp32_initial_loss: 1.46229
-  fp32_best_loss: 0.305882
-  fp32_final_loss: 0.331582
-  metric: 0.882812
-  fp32_metric: 0.882812
+  fp32_initial_loss: 1.43703
+  fp32_best_loss: 0.297247
+  fp32_final_loss: 0.319117
+  fp32_untrained_loss: 1.3839
+  metric: 0.886719
+  fp32_metric: 0.886719
   headroom: 23.2449
-  lowest_loss_scale: 32768.0
+  lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
     step_ms: 1.732
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 0.730656
     fits: true
     largest_batch: 411156
-summary: 'Use fp16-mixed with 1 fp32 module: 0.63x the speed of fp32 and 84% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.63x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 84% of the memory.'
 changes:
 - 'blocks.0.attn in fp32 (24.2% of the parameters): without this, overflow in blocks.0.attn (forward,
   step 22).'
@@ -107,6 +110,9 @@ candidates:
     fits: true
     largest_batch: 329768
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -124,7 +130,10 @@ candidates:
     reduced_share: 0.730656
     fits: true
     largest_batch: 411156
-  gap: -1.272e-05
+  gap: 9.74643e-06
+  gap_scatter: null
+  gradient_error: 0.000591626
+  control_gradient_error: null
   headroom: 23.2449
 versions:
   python: 3.11.7

@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/spread_features.py
 recipe:
   precision: fp16-mixed
@@ -60,19 +60,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 600
-  gap: 0.00103059
-  final_loss: 0.941089
+  gap: -0.000162994
+  gap_scatter: null
+  gradient_error: 0.000940214
+  control_gradient_error: null
+  final_loss: 0.933946
   fp32_learns: true
-  fp32_initial_loss: 2.44414
-  fp32_best_loss: 0.940995
-  fp32_final_loss: 0.940995
+  fp32_initial_loss: 2.59636
+  fp32_best_loss: 0.935466
+  fp32_final_loss: 0.935466
+  fp32_untrained_loss: 2.30293
   metric: null
   fp32_metric: null
-  headroom: 128.692
+  headroom: 129.136
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -85,12 +89,11 @@ evidence:
     reduced_share: 0.537721
     fits: true
     largest_batch: 6857403
-summary: 'Use fp16-mixed with 2 fp32 modules: 0.65x the speed of fp32 and 100% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.65x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 2 fp32 modules passes, in 100% of the memory.'
 changes:
 - 'trunk.4, trunk.6 in fp32 (41.7% of the parameters): without this, growth in trunk.6 (forward, step
-  317).'
+  316).'
 candidates:
 - precision: fp32
   status: reference
@@ -108,6 +111,9 @@ candidates:
     fits: true
     largest_batch: 5997326
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -125,8 +131,11 @@ candidates:
     reduced_share: 0.537721
     fits: true
     largest_batch: 6857403
-  gap: 0.00103059
-  headroom: 128.692
+  gap: -0.000162994
+  gap_scatter: null
+  gradient_error: 0.000940214
+  control_gradient_error: null
+  headroom: 129.136
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/stroke_lstm.py
 recipe:
   precision: fp16-mixed
@@ -58,19 +58,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: -1.87238e-06
-  final_loss: 0.785979
+  gap: 3.65463e-05
+  gap_scatter: null
+  gradient_error: 0.000412383
+  control_gradient_error: null
+  final_loss: 0.729697
   fp32_learns: true
-  fp32_initial_loss: 2.30941
-  fp32_best_loss: 0.786036
-  fp32_final_loss: 0.786036
-  metric: 0.753906
-  fp32_metric: 0.753906
-  headroom: 7290.88
+  fp32_initial_loss: 2.30216
+  fp32_best_loss: 0.729595
+  fp32_final_loss: 0.729595
+  fp32_untrained_loss: 2.30628
+  metric: 0.789062
+  fp32_metric: 0.789062
+  headroom: 7284.55
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 3871357
-summary: 'Use fp16-mixed: 0.51x the speed of fp32 and 80% of its memory, estimated for the Tesla T4. In
-  fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes, but it
-  is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.51x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  passes, in 80% of the memory.'
 changes: []
 candidates:
 - precision: fp32
@@ -104,6 +107,9 @@ candidates:
     fits: true
     largest_batch: 2083879
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -120,8 +126,11 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 3871357
-  gap: -1.87238e-06
-  headroom: 7290.88
+  gap: 3.65463e-05
+  gap_scatter: null
+  gradient_error: 0.000412383
+  control_gradient_error: null
+  headroom: 7284.55
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

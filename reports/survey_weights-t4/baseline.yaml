@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/survey_weights.py
 recipe:
   precision: fp16-mixed
@@ -58,18 +58,22 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: 7.2435e-06
-  final_loss: 2.63768e-07
+  gap: -5.56134e-07
+  gap_scatter: null
+  gradient_error: 0.000623025
+  control_gradient_error: null
+  final_loss: 2.6849e-07
   fp32_learns: true
-  fp32_initial_loss: 1.39755e-06
-  fp32_best_loss: 2.63748e-07
-  fp32_final_loss: 2.63748e-07
-  metric: 0.902344
-  fp32_metric: 0.902344
+  fp32_initial_loss: 1.39123e-06
+  fp32_best_loss: 2.68499e-07
+  fp32_final_loss: 2.68499e-07
+  fp32_untrained_loss: 1.39872e-06
+  metric: 0.898438
+  fp32_metric: 0.898438
   headroom: 7297.23
   lowest_loss_scale: 65536.0
   performance:
@@ -83,9 +87,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 15587831
-summary: 'Use fp16-mixed: 0.56x the speed of fp32 and 100% of its memory, estimated for the Tesla T4.
-  In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels. It passes, but
-  it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.56x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  passes, in 100% of the memory.'
 changes: []
 candidates:
 - precision: fp32
@@ -104,6 +107,9 @@ candidates:
     fits: true
     largest_batch: 10954922
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -120,7 +126,10 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 15587831
-  gap: 7.2435e-06
+  gap: -5.56134e-07
+  gap_scatter: null
+  gradient_error: 0.000623025
+  control_gradient_error: null
   headroom: 7297.23
 versions:
   python: 3.11.7

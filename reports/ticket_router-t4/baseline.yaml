@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/ticket_router.py
 recipe:
   precision: fp16-mixed
@@ -59,18 +59,22 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: 8.82876e-05
-  final_loss: 0.477052
+  gap: 3.77131e-06
+  gap_scatter: null
+  gradient_error: 0.000477009
+  control_gradient_error: null
+  final_loss: 0.500729
   fp32_learns: true
-  fp32_initial_loss: 1.49311
-  fp32_best_loss: 0.476972
-  fp32_final_loss: 0.476972
-  metric: 0.835938
-  fp32_metric: 0.835938
+  fp32_initial_loss: 1.55636
+  fp32_best_loss: 0.500729
+  fp32_final_loss: 0.500729
+  fp32_untrained_loss: 1.38927
+  metric: 0.855469
+  fp32_metric: 0.855469
   headroom: 10533.3
   lowest_loss_scale: 65536.0
   performance:
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 0.00229885
     fits: true
     largest_batch: 1042714
-summary: 'Use fp16-mixed with 1 fp32 module: 0.73x the speed of fp32 and 100% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.73x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 100% of the memory.'
 changes:
 - 'attention in fp32 (67.8% of the parameters): without this, overflow in attention (forward, step 1).'
 candidates:
@@ -106,6 +109,9 @@ candidates:
     fits: true
     largest_batch: 1042714
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -123,7 +129,10 @@ candidates:
     reduced_share: 0.00229885
     fits: true
     largest_batch: 1042714
-  gap: 8.82876e-05
+  gap: 3.77131e-06
+  gap_scatter: null
+  gradient_error: 0.000477009
+  control_gradient_error: null
   headroom: 10533.3
 versions:
   python: 3.11.7

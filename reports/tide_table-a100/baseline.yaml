@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/tide_table.py
 recipe:
   precision: bf16-mixed
@@ -54,16 +54,20 @@ hardware:
   - The NVIDIA A100-SXM4-40GB has Tensor Cores for fp16, bf16 and TF32.
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 60
-  gap: -3.91653e-05
-  final_loss: 0.0420421
+  gap: -3.54983e-05
+  gap_scatter: null
+  gradient_error: 0.0263818
+  control_gradient_error: null
+  final_loss: 0.0414368
   fp32_learns: true
-  fp32_initial_loss: 0.760229
-  fp32_best_loss: 0.04204
-  fp32_final_loss: 0.04204
+  fp32_initial_loss: 0.788009
+  fp32_best_loss: 0.0414498
+  fp32_final_loss: 0.0414498
+  fp32_untrained_loss: 0.818711
   metric: null
   fp32_metric: null
   headroom: null
@@ -79,11 +83,10 @@ evidence:
     reduced_share: 0.995261
     fits: true
     largest_batch: 108134010
-summary: 'Use bf16-mixed with 1 fp32 module: 0.69x the speed of fp32 and 61% of its memory, estimated
-  for the NVIDIA A100-SXM4-40GB. In fp32 the step is launch-bound: the GPU waits for Python to hand it
-  small kernels. It passes, but it is no faster than fp32 here.'
+summary: 'bf16-mixed is slower than fp32: 0.69x its speed, estimated for the NVIDIA A100-SXM4-40GB. Still,
+  bf16-mixed with 1 fp32 module passes, in 61% of the memory.'
 changes:
-- 'clock in fp32 (no parameters): without this, rounding in clock (forward, step 20).'
+- 'clock in fp32 (no parameters): without this, rounding in clock (forward, step 10).'
 candidates:
 - precision: fp32
   status: reference
@@ -101,6 +104,9 @@ candidates:
     fits: true
     largest_batch: 55056035
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: bf16-mixed
   status: recommended
@@ -118,7 +124,10 @@ candidates:
     reduced_share: 0.995261
     fits: true
     largest_batch: 108134010
-  gap: -3.91653e-05
+  gap: -3.54983e-05
+  gap_scatter: null
+  gradient_error: 0.0263818
+  control_gradient_error: null
   headroom: null
 versions:
   python: 3.11.7

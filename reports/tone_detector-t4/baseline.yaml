@@ -1,5 +1,5 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 1
+format: 2
 model: ../../suites/cases/tone_detector.py
 recipe:
   precision: fp16-mixed
@@ -59,19 +59,23 @@ hardware:
     fp32, and there is no TF32.'
 numerics: emulated
 evidence:
-  seeds: 3
-  paired_seed: 2
+  seeds: 2
+  paired_seed: 0
   paired_steps: 60
   soak_steps: 120
-  gap: 2.91169e-05
-  final_loss: 0.117896
+  gap: 0.00135739
+  gap_scatter: null
+  gradient_error: 0.00085633
+  control_gradient_error: null
+  final_loss: 0.133231
   fp32_learns: true
-  fp32_initial_loss: 1.39229
-  fp32_best_loss: 0.117851
-  fp32_final_loss: 0.117851
-  metric: 0.988281
-  fp32_metric: 0.988281
-  headroom: 6080.14
+  fp32_initial_loss: 1.40422
+  fp32_best_loss: 0.132016
+  fp32_final_loss: 0.132016
+  fp32_untrained_loss: 1.40552
+  metric: 1.0
+  fp32_metric: 1.0
+  headroom: 6071.33
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
@@ -84,9 +88,8 @@ evidence:
     reduced_share: 1.0
     fits: true
     largest_batch: 3772349
-summary: 'Use fp16-mixed with 1 fp32 module: 0.59x the speed of fp32 and 105% of its memory, estimated
-  for the Tesla T4. In fp32 the step is launch-bound: the GPU waits for Python to hand it small kernels.
-  It passes, but it is no faster than fp32 here.'
+summary: 'fp16-mixed is slower than fp32: 0.59x its speed, estimated for the Tesla T4. Still, fp16-mixed
+  with 1 fp32 module passes, in 105% of the memory.'
 changes:
 - 'envelope in fp32 (no parameters): without this, underflow in envelope (backward, step 1).'
 candidates:
@@ -106,6 +109,9 @@ candidates:
     fits: true
     largest_batch: 3975802
   gap: null
+  gap_scatter: null
+  gradient_error: null
+  control_gradient_error: null
   headroom: null
 - precision: fp16-mixed
   status: recommended
@@ -123,8 +129,11 @@ candidates:
     reduced_share: 1.0
     fits: true
     largest_batch: 3772349
-  gap: 2.91169e-05
-  headroom: 6080.14
+  gap: 0.00135739
+  gap_scatter: null
+  gradient_error: 0.00085633
+  control_gradient_error: null
+  headroom: 6071.33
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu
