@@ -55,6 +55,8 @@ class Run(Record):
     """How much higher the last validation loss is in the recipe's own precision."""
     own_metric: Distance | None = None
     """How much lower `evaluate` is in the recipe's own precision."""
+    lagging_statistics: bool = False
+    """Batch-norm statistics made even fp32's last validation absurd, so those two are unknown."""
     evaluate_error: str | None = None
     """What `evaluate`'s own code raised in that precision."""
     numpy_of_bf16: str | None = None

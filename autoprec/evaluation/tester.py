@@ -92,6 +92,10 @@ class RecipeTester:
         """Whether fp32 can run at all, if need be on split batches."""
         return self._fp32_out_of_memory is None
 
+    @property
+    def fp32_runs_whole(self) -> bool:
+        return self.fp32_fits and self.split == 1
+
     def seed(self, offset: int) -> int:
         return self.executor.method.seed + offset
 
@@ -189,7 +193,10 @@ class RecipeTester:
 
     def soak(self, recipe: Recipe) -> Run:
         seed, steps = self.seed(SeedFor.SOAK), self.executor.method.steps
-        trial = Trial(plan=Plan(recipe=recipe, seed=seed, steps=steps, soak=True))
+        plan = Plan(
+            recipe=recipe, seed=seed, steps=steps, soak=True, fp32_fits=self.fp32_runs_whole
+        )
+        trial = Trial(plan=plan)
         run = self.run(trial, f"soaking {recipe.precision}")
         ending = run.fault.summary if run.fault else f"finite for {run.steps} steps"
         logger.info("%s, soak on seed %d: %s", recipe.label(self.reference), seed, ending)

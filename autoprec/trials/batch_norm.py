@@ -1,7 +1,7 @@
-"""Giving untrained BatchNorm layers a batch's statistics before the first validation.
+"""Giving BatchNorm layers one batch's statistics, where their running ones are of no use.
 
-With the default ones a deep network's first validation loss can be in the thousands. That would
-count as learning, and make any gap look small.
+With the default ones, or with ones that lag behind fast-moving weights, a deep network's validation
+loss can be in the thousands, in any precision.
 """
 
 from typing import Any
@@ -13,11 +13,24 @@ from autoprec.training.buffers import BufferSnapshot
 from autoprec.trials.step import ReplayableStep, strict_fp32
 
 
-def calibrate_batch_norms(step: ReplayableStep) -> None:
+def batch_norms(model: nn.Module) -> list[Any]:
+    """Every layer with running statistics, whatever its class."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(getattr(module, "running_var", None), Tensor) and hasattr(module, "momentum")
+    ]
+
+
+def calibrate_untrained(step: ReplayableStep) -> None:
+    """Otherwise a huge first loss would count as learning, and make any gap look small."""
+    layers = batch_norms(step.precision.model)
+    if untrained := [layer for layer in layers if layer.running_var.eq(1).all()]:
+        calibrate(step, untrained)
+
+
+def calibrate(step: ReplayableStep, layers: list[Any]) -> None:
     model = step.precision.model
-    layers: list[Any] = [module for module in model.modules() if _has_untrained_statistics(module)]
-    if not layers:
-        return
     with strict_fp32(model) as layout, torch.no_grad():
         own = [(layer, layer.momentum) for layer in layers]
         before = BufferSnapshot(model)
@@ -31,9 +44,3 @@ def calibrate_batch_norms(step: ReplayableStep) -> None:
         layer.momentum = momentum
         if finite:  # otherwise the first step will show the fault
             layer.load_state_dict(found, strict=False)
-
-
-def _has_untrained_statistics(module: nn.Module) -> bool:
-    variance = getattr(module, "running_var", None)
-    tracks = isinstance(variance, Tensor) and hasattr(module, "momentum")
-    return tracks and bool(torch.as_tensor(variance).eq(1).all())

@@ -7,7 +7,7 @@ from itertools import islice
 from autoprec.core.limits import LIMITS
 from autoprec.emulation.randomness import paired_randomness
 from autoprec.training.precision import Precision
-from autoprec.trials.batch_norm import calibrate_batch_norms
+from autoprec.trials.batch_norm import calibrate_untrained
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.health import MovementTracker
 from autoprec.trials.model_file import BuiltModel
@@ -55,7 +55,7 @@ class ModelFileLoop:
         plan, recorder, validator = self._plan, self.recorder, self.validator
         precision = self.built.precision
         if plan.fp32_fits:
-            calibrate_batch_norms(self.built.first_training_steps(1)[0])
+            calibrate_untrained(self.built.first_training_steps(1)[0])
             validator.record_loss_in_fp32()
             with strict_fp32(precision.model) as layout:
                 validator.record_untrained_loss(layout)
@@ -68,14 +68,15 @@ class ModelFileLoop:
                 validator.record_loss_in_fp32()
             if point in (1, LIMITS.validations):
                 recorder.note(movement=movement.record())
-                own_loss = None if plan.strict else validator.loss_in_own_precision()
+            if point == 1 and not plan.strict:
+                validator.watch_own_precision([validator.steps])
             if plan.reference and point in LIMITS.same_step_points:
                 validator.compare_same_step(plan.reference)
         recorder.note(weights_moved=recorder.health.weights_moved())
         if plan.fp32_fits:
             validator.record_score_in_fp32()
-        if own_loss is not None:
-            validator.compare_own_precision(own_loss)
+        if not plan.strict:
+            validator.compare_own_precision()
 
     def soak(self) -> None:
         steps, validator = self._plan.steps, self.validator
@@ -83,7 +84,7 @@ class ModelFileLoop:
         length, longest = steps, LIMITS.longest_soak * steps
         while True:
             self._train_until(length)
-            validator.loss_in_own_precision()
+            validator.watch_own_precision([validator.steps])
             growing = self.recorder.history.warrants_longer_run(first_checkpoint=length == steps)
             if length == longest or not growing:
                 break
@@ -91,8 +92,8 @@ class ModelFileLoop:
         # A rare validation batch can overflow too, so the soak looks beyond the usual ones.
         if (usual := len(validator.steps)) >= self.built.workload.method.val_batches:
             batches = self._data.one_epoch(self.built.seed, validation=True)
-            for batch in islice(batches, usual, LIMITS.longest_soak * usual):
-                validator.loss_in_own_precision(self.built.validation_steps([batch]))
+            further = islice(batches, usual, LIMITS.longest_soak * usual)
+            validator.watch_own_precision(self.built.validation_steps([one]) for one in further)
         self.recorder.end_soak()
 
     def take_step(self) -> None:

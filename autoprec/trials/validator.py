@@ -1,16 +1,19 @@
 """What a run measures between its steps: validation, the score, and the same-step test."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import fmean, stdev
 
 import torch
 
+from autoprec.core.learning import ruinous
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Measure, Pair, on_same_weights
 from autoprec.core.runs import Distance, Run
 from autoprec.core.verdict import judge
 from autoprec.training.layout import Layout
+from autoprec.trials.batch_norm import batch_norms, calibrate
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
 from autoprec.trials.recorder import RunRecorder, RunStopped
 from autoprec.trials.same_step import compare_same_step
@@ -55,8 +58,11 @@ class Validator:
         finally:
             state.restore()
 
-    def loss_in_own_precision(self, steps: Sequence[ReplayableStep] | None = None) -> float:
-        return self._loss(steps or self.steps, None)
+    def watch_own_precision(self, validations: Iterable[Sequence[ReplayableStep]]) -> None:
+        """Validate in the recipe's own precision, for a fault to show."""
+        with self._usable_statistics():
+            for steps in validations:
+                self._loss(steps, None)
 
     def compare_same_step(self, reference: Run) -> None:
         """Compare the gradients, and stop the run if it can no longer pass."""
@@ -71,10 +77,14 @@ class Validator:
             if verdict.misses and verdict.controls_wanted <= len(plan.controls):
                 raise RunStopped
 
-    def compare_own_precision(self, own_loss: float) -> None:
+    def compare_own_precision(self) -> None:
         """Hold the recipe's own validation and score against fp32's, on the final weights."""
-        recorder, plan, own_score = self._recorder, self._recorder.plan, self._score(None)
-        if plan.reference is None:
+        recorder, plan = self._recorder, self._recorder.plan
+        with self._usable_statistics() as refreshed:
+            own_loss, own_score = self._loss(self.steps, None), self._score(None)
+        if refreshed:
+            recorder.note(lagging_statistics=True)
+        if plan.reference is None or refreshed:
             return
         loss, score = recorder.run.losses[-1], recorder.run.metric
         recorder.note(own_validation=Distance(own_loss - loss))
@@ -86,6 +96,28 @@ class Validator:
                 recorder.note(own_validation=Distance(own_loss - loss, control))
             elif found.missed and self.score:
                 recorder.note(own_metric=Distance(found.value, self._scatter([self.score])))
+
+    @contextmanager
+    def _usable_statistics(self) -> Iterator[bool]:
+        """Early on, batch-norm statistics can lag so far that even fp32 validates absurdly.
+
+        Half precision then overflows, as it will not after an epoch. So for this block they are
+        those of the latest batch. After a fault they stay so, for its diagnosis.
+        """
+        recorder, layers = self._recorder, batch_norms(self._model)
+        lagging = False
+        if layers and recorder.plan.fp32_fits:
+            run = recorder.run
+            usual = max(abs(run.train_losses[-1]), abs(run.untrained_loss or 0.0))
+            with strict_fp32(self._model) as layout:
+                lagging = ruinous(losses_of(self.steps[:1], layout)[0], usual, run)
+        if not lagging:
+            yield False
+            return
+        state = ModelState(self._model, weights=False)
+        calibrate(recorder.recent_steps[0], layers)
+        yield True
+        state.restore()
 
     def _loss(self, steps: Sequence[ReplayableStep], layout: Layout | None) -> float:
         with self._recorder.validating(steps, watched=layout is None):

@@ -106,7 +106,9 @@ class Ranking:
 
     def rate(self, candidate: Candidate, *, final: bool = False) -> None:
         """Find what a step of its recipe costs."""
-        if not self._measures_speed or (candidate.is_plain_fp32 and not self._fp32_runs_whole):
+        if not self._measures_speed or (
+            candidate.is_plain_fp32 and not self._tester.fp32_runs_whole
+        ):
             return
         try:
             candidate.performance = self._performance(candidate.recipe, final=final)
@@ -153,7 +155,7 @@ class Ranking:
         if hardware.precisions[mode] == "unavailable":
             return Exclusion.UNAVAILABLE
         self.rate(candidate)
-        if mode is Mode.FP32 and not self._fp32_runs_whole:
+        if mode is Mode.FP32 and not self._tester.fp32_runs_whole:
             return Exclusion.OUT_OF_MEMORY
         if asked:
             return None if mode in asked else Exclusion.NOT_ASKED_FOR
@@ -165,10 +167,6 @@ class Ranking:
         unrated = candidate.performance is None and self._method.objective == "speed"
         return Exclusion.RAISES if unrated else None
 
-    @property
-    def _fp32_runs_whole(self) -> bool:
-        return self._tester.fp32_fits and self._tester.split == 1
-
     def _performance(self, recipe: Recipe, *, final: bool) -> Performance:
         executor, tester = self._executor, self._tester
         name, is_new = recipe.label(tester.reference), recipe not in self._rated
@@ -178,7 +176,9 @@ class Ranking:
             executor.progress.stage(f"{activity} {name}", tester.steps_ahead)
         fp32 = tester.reference if tester.fp32_fits else None
         if target := self._method.target:
-            found = estimated(executor, recipe, fp32 if self._fp32_runs_whole else None, target)
+            found = estimated(
+                executor, recipe, fp32 if self._tester.fp32_runs_whole else None, target
+            )
         else:
             again = final and not recipe.is_plain_fp32
             found = measured(

@@ -152,5 +152,7 @@ def _unseen(confirmation: RecipeResult) -> Iterator[str]:
         yield "a small gap, since two runs on one seed got different weights or batches"
     if (drop := verdict.of(Measure.METRIC)) and 0 < abs(reference.metric or 0.0) < drop.limit:
         yield f"any harm to evaluate(), which is smaller than its limit of {drop.limit:.2g}"
+    if run.lagging_statistics:
+        yield "how well it validates in its own precision, since batch-norm statistics still lag"
     if run.evaluate_error:
         yield f"evaluate() in {run.recipe.precision}, where it cannot run ({run.evaluate_error})"

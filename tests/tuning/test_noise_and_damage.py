@@ -157,3 +157,30 @@ def test_scoring_code_that_cannot_take_half_is_no_fault_but_is_said(model_file):
     result = tune(model, "bf16-mixed", steps=18)
     assert result.recipe == Recipe(precision="bf16-mixed")
     assert "evaluate() in bf16-mixed, where it cannot run (model.py:" in result.shown[-1]
+
+
+LAGGING_STATISTICS = """
+    def build_model():
+        def block():
+            return nn.Linear(16, 16), nn.BatchNorm1d(16, momentum=0.001), nn.ReLU()
+
+        layers = [block() for _ in range(6)]
+        return nn.Sequential(*sum(layers, ()), nn.Linear(16, 4))
+
+    def build_optimizer(model):
+        return torch.optim.Adam(model.parameters(), lr=0.3)
+
+    def val_data():
+        data = batches(3, seed=2)
+        data[2][0][0] *= OUTLIER
+        return data
+"""
+
+
+def test_an_overflow_from_lagging_statistics_is_no_fault_but_an_outlier_still_is(model_file):
+    result = tune(model_file(LAGGING_STATISTICS + "    OUTLIER = 1"), steps=18)
+    assert max(result.curves.reference.losses) > 65504
+    assert (result.recipe.changes(Recipe()), result.findings) == ([], ())
+    assert "batch-norm statistics still lag" in result.shown[-1]
+    outlier = tune(model_file(LAGGING_STATISTICS + "    OUTLIER = 1e6"), steps=18, pin="keep_fp32")
+    assert (outlier.findings[0].cause, outlier.findings[0].batch) == ("overflow", 2)
