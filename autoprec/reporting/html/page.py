@@ -81,9 +81,7 @@ def _figures(result: TuneResult) -> list[_Figure]:
         detail = "against fp32 on the same step"
         if evidence.control_gradient_error is not None:
             detail += f"; {percent(evidence.control_gradient_error)} in its control"
-        figures.append(
-            _Figure("Gradient error", percent(evidence.gradient_error), detail, numerics)
-        )
+        figures.append(_Figure("Grad error", percent(evidence.gradient_error), detail, numerics))
     if evidence.gap is not None:
         limit = f"of what fp32 learned; limit {100 * result.options.tolerance:g}%"
         if evidence.gap_scatter is not None:
