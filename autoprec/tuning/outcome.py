@@ -145,7 +145,9 @@ def changes(search: Search, winner: Candidate) -> tuple[str, ...]:
         and scaling != Recipe(precision=winner.mode).loss_scale
         and "loss_scale" not in (recipe.changes(search.executor.method.own_settings))
     ):
-        lines.append(f"The loss scale starts at {scaling.init:g}, where no step is skipped.")
+        lines.append(
+            f"The loss scale starts at {scaling.init:g}, so that the first steps are not skipped."
+        )
     return tuple(lines)
 
 

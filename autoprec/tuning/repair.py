@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _MOST_TRIALS = 12
 _MOST_CONFIRMATIONS = 4
+# A dynamic scale skips now and then in any run, which is not worth a further trial to avoid.
+_HARMLESS_SKIPS = 2
 # Faults of the workload, which no mode escapes.
 _FATAL_CAUSES: tuple[Cause, ...] = ("bad-data", "invalid-math")
 
@@ -195,9 +197,9 @@ class CandidateTrials:
             candidate.motives.setdefault(knob, diagnosis.findings[0])
 
     def _settled(self, result: RecipeResult) -> Recipe:
-        """The recipe with a starting scale that needs no skips, and a notch to spare."""
+        """The recipe with a starting scale that needs few skips, and a notch to spare."""
         recipe = result.recipe
-        skipped = [run.lowest_scale or 1.0 for run in result.runs if run.skips]
+        skipped = [run.lowest_scale or 1.0 for run in result.runs if run.skips > _HARMLESS_SKIPS]
         if not skipped or not recipe.loss_scale or "loss_scale" in self._executor.method.pin:
             return recipe
         floor = min(1.0, recipe.loss_scale.init)
