@@ -14,7 +14,6 @@ from autoprec.core.recipe import Recipe
 from autoprec.instruments import bulk
 from autoprec.instruments.ops import sample_of
 from autoprec.instruments.tracer import SAMPLE_SIZE, Op, Tracer
-from autoprec.training.layout import Layout
 from autoprec.trials.model_state import ModelState, disturb
 from autoprec.trials.step import ReplayableStep, StepKind, module_that_raised, strict_fp32
 from autoprec.trials.unrounded import unrounded
@@ -70,7 +69,7 @@ def replay(
     """With no recipe, in strict fp32. With a loss scale, backward too."""
     model = step.precision.model
     # The tracer cannot see into torchao's tensors. fp8 has a diagnosis of its own.
-    layout = Layout((recipe or Recipe()).replace(fp8=None), model)
+    layout = step.precision.layout.under((recipe or Recipe()).replace(fp8=None))
     trace = Trace(scale or 1.0, layout.mode)
     tracer = Tracer(model, keep_samples=keep_samples)
     with_backward = scale is not None and step.kind is StepKind.TRAINING

@@ -83,7 +83,7 @@ class RecipePrecision(plugins.Precision):
 
     def train_step_context(self) -> Any:
         assert self._step
-        return self._step.autocast()
+        return self._step.training()
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         assert self._step

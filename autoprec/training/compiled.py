@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autoprec.instruments.compiler import is_in_compiled_code, is_observed, not_a_frame
+from autoprec.training.own_form import scope
 
 _stance: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -56,7 +57,7 @@ def _is_container(module: nn.Module) -> bool:
 
 
 def _call(module: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    if is_in_compiled_code() or is_observed():
+    if is_in_compiled_code() or is_observed() or (scope.left_alone and own is None):
         return module._call_impl(*args, **kwargs)
     kind: type = type(module)
     with _stance():

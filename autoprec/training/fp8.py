@@ -14,6 +14,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.fp8 import INSTALL_TORCHAO, Fp8, Scaling, has_torchao
 from autoprec.hardware.support import fp8_scalings
 from autoprec.instruments.compiler import is_counted
+from autoprec.training.own_form import scope
 from autoprec.workload.user_code import quietly
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -40,7 +41,7 @@ def forward_in_fp8(
     replaced: Callable[..., Any], layer: nn.Linear, product: Product, alignment: int, input: Tensor
 ) -> Any:
     device = input.device.type
-    if not (torch.is_autocast_enabled(device) and input.numel()):
+    if scope.left_alone or not (torch.is_autocast_enabled(device) and input.numel()):
         return replaced(input)
     rows = input.reshape(-1, input.shape[-1]).bfloat16()
     count = math.prod(input.shape[:-1])

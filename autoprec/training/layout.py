@@ -13,15 +13,22 @@ from autoprec.core.fp8 import Fp8
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.instruments.compiler import backward_without_autocast
-from autoprec.training.channels_last import to_channels_last
+from autoprec.training.channels_last import convolution_weights, in_own_layout, to_channels_last
 from autoprec.training.compiled import compiled_call, entry_points, own_compiled_call
 from autoprec.training.fp8 import forward_in_fp8, in_fp8
+from autoprec.training.own_form import (
+    is_reordered,
+    left_alone,
+    own_dtype,
+    scope,
+    store_as,
+)
 from autoprec.training.tf32 import allow_tf32
-from autoprec.workload.batches import TRAINING_FLOATS, cast_floats
+from autoprec.workload.batches import TRAINING_FLOATS, cast_floats, tensors_in
 from autoprec.workload.containers import map_leaves
 
 # These take half inputs with fp32 weights by themselves, so they need no casts around them.
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Layout:
@@ -30,7 +37,7 @@ class Layout:
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self.mode = recipe.precision
         self.model = model
-        self.caches = recipe.autocast_cache
+        self.autocasts, self.caches = self.mode.autocasts, recipe.autocast_cache
         self.compute_dtype: torch.dtype = getattr(torch, self.mode.compute.dtype)
         self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)
         self.device = next(model.parameters(), torch.empty(0)).device
@@ -43,17 +50,20 @@ class Layout:
         self.originals: dict[Tensor, Tensor] = {}
         """In fp16-master, each weight as it was before rounding, until the optimizer takes it."""
 
+    def under(self, recipe: Recipe) -> "Layout":
+        """The same kind of layout for the same model, under another recipe."""
+        return type(self)(recipe, self.model)
+
     def install(self) -> None:
         """Cast the weights and wrap the fp32 modules, in place. `state_dict` keys stay the same."""
         if self.mode is Mode.TF32:
             allow_tf32(matmul=True, convolution=True)
         if self._recipe.channels_last:
-            to_channels_last(self.model)
+            to_channels_last(self._reordered())
         for tensor, dtype in self._casts():
             if self.mode.master_weights and tensor.requires_grad:
                 self.originals[tensor] = tensor.data
-            tensor.grad = None
-            tensor.data = tensor.data.to(dtype)
+            store_as(tensor, dtype)
         self._wrap_calls(setattr)
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):
@@ -61,10 +71,7 @@ class Layout:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Install the layout for one block, then put back whatever was there.
-
-        The weights keep their order in memory.
-        """
+        """Install the layout for one block, then put back whatever was there."""
         with ExitStack() as undo:
 
             def replace(owner: Any, name: str, value: Any) -> None:
@@ -75,23 +82,41 @@ class Layout:
                 undo.callback(setattr, tensor, "grad", None)
                 tensor.grad = None
                 replace(tensor, "data", tensor.data.to(dtype))
+            for weight in () if self._recipe.channels_last else self.model.parameters():
+                if is_reordered(weight):
+                    undo.callback(setattr, weight, "grad", None)
+                    replace(weight, "data", in_own_layout(weight, weight.data))
             self._wrap_calls(replace)
             yield
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """The context for a forward pass."""
+        """The context for a forward pass of training."""
         with ExitStack() as stack:
             if self.mode.half:
                 # The fused inference path skips submodules, and with them the casts around them.
                 fast_path = torch.backends.mha.get_fastpath_enabled()
                 stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
                 torch.backends.mha.set_fastpath_enabled(False)
-            if self.mode.autocasts:
+            if self.autocasts:
                 stack.enter_context(
                     torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches)
                 )
                 stack.enter_context(backward_without_autocast())
+            yield
+
+    @contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """The context for any other pass, such as an evaluation: the model as it was built."""
+        weights = list(self.model.parameters())
+        with ExitStack() as stack:
+            if self.autocasts and any(weight.dtype == self.compute_dtype for weight in weights):
+                # A frozen half base beside fp32 adapters runs in no other way.
+                stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
+            elif any(own_dtype(weight) != weight.dtype for weight in weights):
+                for module in entry_points(self.model):  # the batch may have been cast already
+                    stack.enter_context(module.register_forward_pre_hook(_widen, with_kwargs=True))
+            stack.enter_context(left_alone(self.model))
             yield
 
     def keeps(self, module: nn.Module) -> bool:
@@ -101,6 +126,9 @@ class Layout:
     def cast(self, batch: Any) -> Any:
         """The batch with its floating-point tensors in the dtype of the weights."""
         return cast_floats(batch, self.storage_dtype)
+
+    def _reordered(self) -> list[Tensor]:
+        return convolution_weights(self.model)
 
     def _wrap_calls(self, replace: Callable[[Any, str, Any], None]) -> None:
         for module in self.model.modules():  # those of an earlier layout
@@ -130,7 +158,7 @@ class Layout:
     def _modules_in_fp32(self, names: Iterable[str]) -> set[nn.Module]:
         kept, modules = self._modules_named(names, "keep_fp32"), list(self.model.modules())
         if self.mode.master_weights:
-            kept.update(filter(_is_norm_layer, modules))
+            kept.update(filter(is_norm_layer, modules))
         # A tied weight has one dtype, so all its owners must compute in it.
         while self.mode.half_weights and (owners := _other_owners(kept, modules)):
             kept.update(inner for owner in owners for inner in owner.modules())
@@ -144,7 +172,7 @@ class Layout:
             if module not in self._kept or is_container:
                 for child in module.children():
                     yield from search(child)
-            elif not (self.mode.half_weights and type(module) in _BATCH_NORMS):
+            elif not (self.mode.half_weights and type(module) in BATCH_NORMS):
                 yield module
 
         return iter(dict.fromkeys(search(self.model)) if self.mode.half else ())
@@ -169,7 +197,7 @@ class Layout:
 
     def _in_fp32(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         # Under autocast the output stays fp32: casting it back would bring an overflow back.
-        output_dtype = self.storage_dtype if self.mode.half_weights else None
+        output_dtype = self.storage_dtype if not self.autocasts else None
         wrapper = partial(_forward_in_fp32, forward, self.device.type, output_dtype)
         return update_wrapper(wrapper, forward, updated=())
 
@@ -185,7 +213,30 @@ def _forward_in_fp32(
     args, kwargs = _cast((args, kwargs), torch.float32)
     with torch.autocast(device_type, enabled=False):
         output = forward(*args, **kwargs)
-    return output if output_dtype is None else _cast(output, output_dtype)
+    return output if output_dtype is None or scope.left_alone else _cast(output, output_dtype)
+
+
+def forward_in_half(
+    forward: Callable[..., Any], device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For a layer with half weights that autocast would run in fp32."""
+    if scope.left_alone:
+        return forward(*args, **kwargs)
+    args, kwargs = _cast((args, kwargs), dtype)
+    with torch.autocast(device_type, enabled=False):
+        return forward(*args, **kwargs)
+
+
+def _widen(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return widened((args, kwargs))
+
+
+def widened(value: Any, *, keep: torch.dtype | None = None) -> Any:
+    """In fp32. The very same object if it needs no cast: a model may fill a list that it gets."""
+    halves = {torch.float16, torch.bfloat16} - {keep}
+    if halves.isdisjoint(tensor.dtype for tensor in tensors_in(value)):
+        return value
+    return cast_floats(value, torch.float32)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -198,7 +249,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 def is_wrapper(forward: Any) -> bool:
     """Whether this is what a layout has put in place of a module's `forward`."""
-    return getattr(forward, "func", None) in (_forward_in_fp32, forward_in_fp8)
+    return getattr(forward, "func", None) in (_forward_in_fp32, forward_in_half, forward_in_fp8)
 
 
 def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -> list[nn.Linear]:
@@ -229,7 +280,7 @@ def _other_owners(kept: set[nn.Module], modules: Iterable[nn.Module]) -> list[nn
     return [m for m in modules if m not in kept and not tensors.isdisjoint(_own_tensors(m))]
 
 
-def _is_norm_layer(module: nn.Module) -> bool:
+def is_norm_layer(module: nn.Module) -> bool:
     """By class name, since libraries define their own (T5LayerNorm, LlamaRMSNorm)."""
     is_leaf = next(module.children(), None) is None
     names = (kind.__name__.rstrip("123d") for kind in type(module).__mro__)

@@ -21,6 +21,7 @@ from autoprec.training import ranks
 from autoprec.training.fp8 import runs_natively
 from autoprec.training.guard import Guard, StepGuard
 from autoprec.training.layout import Layout
+from autoprec.training.own_form import scope
 from autoprec.training.scaler import Scaler, StepOutcome, decide_step
 from autoprec.training.tf32 import allow_tf32
 from autoprec.training.updater import Updater
@@ -128,7 +129,7 @@ class Precision:
         self.accumulate = accumulate
         self._losses: list[Tensor] = []
         self._weights: list[Tensor] = list(layout.model.parameters())
-        self._unscaled = False
+        self._unscaled = self._in_a_block = self._trains_in_eval_mode = False
         self._overflows: list[Tensor] = []
         self._norm: Tensor | None = None
         self._reading: Reading | None = None
@@ -144,12 +145,32 @@ class Precision:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """The context for the forward pass and the loss."""
+        """The context for the forward pass and the loss.
+
+        Only training is reduced. Without gradients, or in eval mode, the block runs as written.
+        """
+        is_training = torch.is_grad_enabled() and (self.model.training or self._trains_in_eval_mode)
+        if self._in_a_block:  # such as a teacher's pass, within the step
+            yield
+            return
+        context = self.training() if is_training else self.layout.left_alone()
+        self._in_a_block = True
+        try:
+            with context:
+                yield
+        finally:
+            self._in_a_block = False
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """The context for a forward pass that is known to be one of training."""
         with self.guard.forward() if self.guard else nullcontext(), self.layout.autocast():
             yield
 
     def cast(self, batch: Any) -> Any:
         """The batch with its floating-point tensors in the dtype of the weights."""
+        if scope.left_alone:
+            return batch
         if self.guard:
             self.guard.remember_batch(batch)
         return self.layout.cast(batch)
@@ -159,6 +180,7 @@ class Precision:
 
         The gradients are then at their true size, so the caller may clip or log them.
         """
+        self._trains_in_eval_mode = not self.model.training
         self.backpropagate(loss, Tensor.backward)
 
     def step(self) -> bool:

@@ -1,0 +1,121 @@
+"""The dtype and layout that the user gave each weight, for code that no trial has compared."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class _Cast(NamedTuple):
+    own: torch.dtype
+    assigned: torch.dtype
+
+
+class _Scope(threading.local):
+    left_alone = False
+    """The call in progress runs as its author wrote it. A recipe's wrappers stand aside."""
+
+
+scope = _Scope()
+# These outlive a layout, since a later one finds the weights already changed.
+_casts: Any = WeakIdKeyDictionary()
+own_strides: Any = WeakIdKeyDictionary()
+
+
+def store_as(tensor: Tensor, dtype: torch.dtype) -> None:
+    _casts[tensor] = _Cast(own_dtype(tensor), dtype)
+    tensor.grad = None
+    tensor.data = tensor.data.to(dtype)
+
+
+def own_dtype(tensor: Tensor) -> torch.dtype:
+    """If the user has cast it since, as for export, that is its own."""
+    cast: _Cast | None = _casts.get(tensor)
+    return cast.own if cast and cast.assigned == tensor.dtype else tensor.dtype
+
+
+def is_rounded(tensor: Tensor) -> bool:
+    return tensor.element_size() == 2 and own_dtype(tensor) != tensor.dtype
+
+
+def is_reordered(tensor: Tensor) -> bool:
+    return tensor.ndim > 3 and tensor in own_strides and own_strides[tensor] != tensor.stride()
+
+
+def in_own_form(weight: Tensor, values: Tensor | None = None) -> Tensor:
+    """The weight, or `values` that are taken from it, in fp32 and in the weight's own layout."""
+    values = weight if values is None else values
+    dtype = torch.float32 if is_rounded(weight) and values.dtype == weight.dtype else values.dtype
+    if is_reordered(weight) and values.stride() == weight.stride() and values.shape == weight.shape:
+        return values.new_empty_strided(values.shape, own_strides[weight], dtype=dtype).copy_(
+            values
+        )
+    return values.to(dtype)
+
+
+@contextmanager
+def left_alone(model: nn.Module) -> Iterator[None]:
+    """In this block, the model computes as it would under no recipe."""
+    before, scope.left_alone = scope.left_alone, True
+    try:
+        with swapped(model, in_own_form), _whole_buffers(model):
+            yield
+    finally:
+        scope.left_alone = before
+
+
+@contextmanager
+def swapped(model: nn.Module, copy_of: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """For one block, the model's modules hold these copies. Gradients flow back through them."""
+    slots = [
+        (module._parameters, name, weight)
+        for module in model.modules()
+        for name, weight in module._parameters.items()
+        if isinstance(weight, nn.Parameter) and not nn.parameter.is_lazy(weight)
+    ]
+    wants_gradients = torch.is_grad_enabled()
+    # An inference tensor would have no version.
+    with torch.inference_mode(False), torch.set_grad_enabled(wants_gradients):
+        copies = {weight: copy_of(weight) for weight in {weight for _, _, weight in slots}}
+    slots = [slot for slot in slots if copies[slot[2]] is not slot[2]]
+    versions = {weight: copies[weight]._version for _, _, weight in slots}
+    for weights, name, weight in slots:
+        weights[name] = copies[weight]  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for weights, name, weight in slots:
+            weights[name] = weight
+        for weight, version in versions.items():
+            if copies[weight]._version != version:  # as by load_state_dict, or a constraint
+                weight.data.copy_(copies[weight].detach())
+
+
+@contextmanager
+def _whole_buffers(model: nn.Module) -> Iterator[None]:
+    """In place, since a call may update them."""
+    rounded = [
+        (module, name, buffer.dtype)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and is_rounded(buffer)
+    ]
+
+    def convert(wide: bool) -> None:
+        with torch.inference_mode(False):
+            for module, name, dtype in rounded:
+                buffer = module._buffers[name]
+                if buffer is not None and buffer.is_inference():  # the call has replaced it
+                    buffer = module._buffers[name] = buffer.clone()
+                if buffer is not None and buffer.dtype in (dtype, torch.float32):
+                    store_as(buffer, torch.float32 if wide else dtype)
+
+    convert(wide=True)
+    try:
+        yield
+    finally:
+        convert(wide=False)
