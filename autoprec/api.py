@@ -52,6 +52,8 @@ def tune(
     objective: Literal["speed", "memory"] | None = None,
     compile: bool | None = None,
     tolerance: float | str | None = None,
+    maximize: str | Sequence[str] | None = None,
+    minimize: str | Sequence[str] | None = None,
     metric_tolerance: float | str | None = None,
     pin: str | Sequence[str] | None = None,
     steps: int | None = None,
@@ -82,7 +84,9 @@ def tune(
         objective: What "best" means. Default: "speed".
         compile: Try `torch.compile` too. Default: only where your code compiles.
         tolerance: The allowed gap to fp32, as a share of what fp32 learns. Default: 0.01.
-        metric_tolerance: The allowed drop in `evaluate`. Default: 0.01.
+        maximize, minimize: Names of metrics that a script prints or logs, to hold against fp32's.
+        metric_tolerance: The allowed drop in `evaluate`. For a script's metric, a share of its
+            value. Default: 0.01.
         pin: Knobs that must not change, such as "lr".
         steps: Optimizer steps in a trial. Default: 60.
         val_batches: Batches in a validation. Default: 16.
@@ -206,6 +210,8 @@ def diagnose(
     target: str | None = None,
     precision: str | Sequence[str] | None = None,
     tolerance: float | str | None = None,
+    maximize: str | Sequence[str] | None = None,
+    minimize: str | Sequence[str] | None = None,
     metric_tolerance: float | str | None = None,
     pin: str | Sequence[str] | None = None,
     steps: int | None = None,

@@ -8,7 +8,7 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_REPEATABLE = ("precision", "pin")
+_REPEATABLE = ("precision", "pin", "maximize", "minimize")
 _FLAGS: dict[str, tuple[str | None, str]] = {
     "target": ("GPU", "Answer for this GPU (t4, a100...) on the CPU: emulated and estimated."),
     "device": ("D", "The real device to run on. Default: the best one present."),
@@ -16,7 +16,9 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "objective": ("speed|memory", "What best means. Default: speed."),
     "compile": (None, "Try torch.compile too. Default: only where your code compiles."),
     "tolerance": ("T", "Allowed gap to fp32, as a share of what fp32 learns. Default: 1%."),
-    "metric-tolerance": ("X", "Allowed drop in evaluate(). Default: 0.01."),
+    "maximize": ("NAME", "Also hold this metric, which the script prints or logs. Repeatable."),
+    "minimize": ("NAME", "The same, for one where lower is better."),
+    "metric-tolerance": ("X", "Allowed drop in evaluate(), or share of a script's. Default: 0.01."),
     "pin": ("KNOB", "Never change this: lr, eps, clip, warmup, keep_fp32... Repeatable."),
     "steps": ("N", "Optimizer steps per trial. Default: 60."),
     "val-batches": ("N", "Batches per validation. Default: 16."),

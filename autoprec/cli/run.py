@@ -23,7 +23,12 @@ def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoRetur
         )
     script.require_python()
     settings = RunSettings(
-        script=script, recipe=baseline.recipe, hardware=baseline.hardware, guard=guard
+        script=script,
+        recipe=baseline.recipe,
+        hardware=baseline.hardware,
+        guard=guard,
+        calls=baseline.calls,
+        trial_steps=baseline.options.steps,
     )
     os.chdir(script.folder)
     environment = hooked({**os.environ, "PWD": script.folder}, RUN, settings.model_dump_json())

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from autoprec.core.calls import Call
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import located, shown, write_atomically
@@ -19,9 +20,9 @@ from autoprec.core.script import Script
 from autoprec.core.suite import REPORTS
 from autoprec.core.yaml_file import YamlFile
 
-FORMAT = 2
-# Format 1 lacks only keys that are optional.
-_READABLE_FORMATS = ("1", "2")
+FORMAT = 3
+# The earlier ones lack only keys that are optional.
+_READABLE_FORMATS = ("1", "2", "3")
 FILE_NAME = "baseline.yaml"
 _HEADER = "# Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.\n"
 
@@ -45,6 +46,8 @@ class Baseline(Record):
     """Relative to the baseline. None for a script, or a workload that was defined in Python."""
     script: Script | None = None
     recipe: Recipe
+    calls: tuple[Call, ...] | None = None
+    """Those of a script that the recipe was tested on. `run` reduces no others."""
     reference: Recipe
     """The fp32 settings that the recipe is held against."""
     options: Method
@@ -116,9 +119,7 @@ def _baseline_in(file: YamlFile) -> Baseline:
     found = file.data.get("format")
     if found is not None and found not in _READABLE_FORMATS:
         newer = re.fullmatch("[0-9]{1,9}", str(found)) and int(found) > FORMAT
-        advice = (
-            "upgrade autoprec to read it" if newer else f"expected {' or '.join(_READABLE_FORMATS)}"
-        )
+        advice = "upgrade autoprec to read it" if newer else f"expected 1 to {FORMAT}"
         raise file.error(("format",), f"this baseline has format {found}; {advice}")
     if _is_truncated(file.data):
         raise file.error((), "the file is truncated: it ends before 'versions' is complete")
@@ -149,7 +150,7 @@ def save_baseline(baseline: Baseline, path: Path) -> None:
     for key in ("device", "warnings"):  # true of one machine at one moment
         del data["hardware"][key]
     if baseline.script is None:
-        del data["script"]
+        del data["script"], data["calls"]
     data["evidence"] = _rounded(data["evidence"])
     # The table is kept for `show`; only the recommended recipe is kept whole.
     data["candidates"] = [
@@ -161,7 +162,7 @@ def save_baseline(baseline: Baseline, path: Path) -> None:
 
 
 def _is_saved(key: str, value: Any) -> bool:
-    return key != "recipe" and (key != "today" or bool(value))
+    return key != "recipe" and (key not in ("today", "metrics") or bool(value))
 
 
 def _rounded(value: Any) -> Any:

@@ -10,7 +10,7 @@ from autoprec.core.runs import Run
 def learns(run: Run) -> bool:
     """Whether the loss fell by more than it wobbles, and by enough to measure a gap against."""
     start, *later = run.losses
-    if not later or run.objective == "adversarial":
+    if not later or (run.curves and run.moving_target):  # a sum of rivals says nothing
         return False
     rises = [after - before for before, after in pairwise(later) if after > before]
     steadily = start - median(later) > fmean(rises or [0.0])
@@ -45,7 +45,8 @@ def diverged(run: Run) -> bool:
 
 def ruinous(loss: float, start: float, run: Run) -> bool:
     """Whether a loss of this run is far above `start`, and no better than knowing little."""
-    if run.objective != "fixed":
+    if run.moving_target:
         return False
+    size = max(abs(start), -min(run.train_losses, default=0.0))  # it may swing about zero
     forgotten = run.untrained_loss is None or loss > LIMITS.forgotten * run.untrained_loss
-    return forgotten and loss - start > LIMITS.blow_up * abs(start)
+    return forgotten and loss - start > LIMITS.blow_up * size

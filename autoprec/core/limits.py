@@ -14,7 +14,7 @@ class Tolerances(Record):
     loss: float = 0.01
     """`--tolerance`: how far behind fp32 a run may be, as a share of what fp32 learned."""
     metric: float = 0.01
-    """`--metric-tolerance`: how far `evaluate` may drop."""
+    """`--metric-tolerance`: how far `evaluate` may drop. For a script's metric, it is a share."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Limits:
     blind_distance: float = 0.5
     """If the control moves a gradient this far, that gradient is mostly noise, and shows nothing:
     a gradient of zero would be at a distance of 1."""
+    few_modules: int = 3
+    """An error that this many modules cause is damage, even if the control has it too."""
+    spread_share: float = 0.25
+    """They cause it if under this share is left without them. A policy's output layer leaves 0.002
+    of it, and ResNet-18's worst three layers leave 0.8."""
     same_step_batches: int = 3
     """A miss counts if it is the median of this many batches: the fewest that outvote one."""
     negligible_gradient: float = 1e-3

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from autoprec.core.learning import learns
 from autoprec.core.limits import LIMITS, Tolerances
+from autoprec.core.metrics import Metric, words_of
 from autoprec.core.records import Record
 from autoprec.core.runs import Distance, Movement, Run, SameStep
 from autoprec.core.wording import percent, times
@@ -28,6 +29,8 @@ class Measure(Enum):
     AHEAD = "ahead"
     FINAL_LOSS = "final loss"
     METRIC = "metric"
+    REPORTED = "reported metric"
+    """One that a script prints or logs."""
 
 
 class Pair(NamedTuple):
@@ -51,6 +54,7 @@ class Comparison(Record):
     complaint: str
     """A few words to say if it is over the limit."""
     tensor: str | None = None
+    metric: str | None = None
 
     @property
     def excess(self) -> float:
@@ -65,7 +69,7 @@ class Comparison(Record):
     def beyond_any_scatter(self) -> bool:
         """Whether further controls could hardly explain the miss. A score moves in jumps, so a few
         equal ones do not show that."""
-        if self.scatter is None or self.measure is Measure.METRIC:
+        if self.scatter is None or self.measure in (Measure.METRIC, Measure.REPORTED):
             return False
         needed = self.scatter + (self.value - self.limit) / LIMITS.scatter_multiple
         return needed > LIMITS.hopeless_scatter * self.scatter
@@ -128,7 +132,55 @@ def on_same_weights(run: Run, reference: Run, tolerances: Tolerances) -> Iterato
         )
 
 
+def each_loss(pair: Pair) -> list[tuple[str | None, Pair]]:
+    """The pair once for each of a script's losses, with the line that backpropagates it."""
+    found = []
+    for loss in pair.reference.curves:
+        run, reference = pair.run.with_only(loss), pair.reference.with_only(loss)
+        controls = tuple(filter(None, (control.with_only(loss) for control in pair.controls)))
+        if run and reference:
+            found.append((loss.line, Pair(run, reference, controls)))
+    return found or [(None, pair)]
+
+
 def curves(pair: Pair, tolerances: Tolerances, *, hold_final_loss: bool) -> Iterator[Comparison]:
+    for line, one in each_loss(pair):
+        for found in _curve(one, tolerances, hold_final_loss=hold_final_loss):
+            yield found.replace(complaint=f"{found.complaint} ({line})") if line else found
+    if pair.run.metric is not None and pair.reference.metric is not None:
+        limit = metric_limit(pair.reference, tolerances)
+        drop = _against_controls(pair, Measure.METRIC, _metric_drop, limit)
+        yield drop.replace(complaint=f"metric down {drop.value:.2g}")
+
+
+def reported(pair: Pair, tolerances: Tolerances) -> Iterator[Comparison]:
+    """Each of a script's own metrics. One that the run never reports is worse than any."""
+    for true in pair.reference.metrics:
+        if not math.isfinite(true.value):
+            continue
+
+        def drop(run: Run, reference: Run, true: Metric = true) -> float:
+            own = run.metric_like(true)
+            return own.drop_from(true.value) if own else math.inf
+
+        own = pair.run.metric_like(true)
+        limit = reported_limit(true, pair.reference, tolerances.metric, own)
+        controls = tuple(one for one in pair.controls if math.isfinite(drop(one, one)))
+        found = _against_controls(pair._replace(controls=controls), Measure.REPORTED, drop, limit)
+        value = f"{own.value:.4g}" if own else "missing,"
+        yield found.replace(
+            metric=true.name, complaint=f"{true.name} {value} against {true.value:.4g}"
+        )
+
+
+def reported_limit(true: Metric, reference: Run, share: float, own: Metric | None = None) -> float:
+    """A share of its size, since a script's metric may be a percentage or an error of 1e-6."""
+    learned = reference.progress if words_of(true.name)[-1:] == ("loss",) else 0.0
+    factor = LIMITS.own_validation_tolerances if own and own.in_half else 1.0
+    return max(factor * share * max(abs(true.value), true.span, learned), true.resolution)
+
+
+def _curve(pair: Pair, tolerances: Tolerances, *, hold_final_loss: bool) -> Iterator[Comparison]:
     run, reference, _ = pair
     if learns(reference):
         behind = _against_controls(pair, Measure.BEHIND, gap, tolerances.loss)
@@ -151,10 +203,6 @@ def curves(pair: Pair, tolerances: Tolerances, *, hold_final_loss: bool) -> Iter
         late = _against_controls(pair, Measure.FINAL_LOSS, _late_loss_rise, limit)
         losses = f"{_late_loss(run):.3g} against {_late_loss(reference):.3g}"
         yield late.replace(complaint=f"late loss {losses}")
-    if run.metric is not None and reference.metric is not None:
-        limit = metric_limit(reference, tolerances)
-        drop = _against_controls(pair, Measure.METRIC, _metric_drop, limit)
-        yield drop.replace(complaint=f"metric down {drop.value:.2g}")
 
 
 def gap(run: Run, reference: Run) -> float:

@@ -2,10 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from autoprec.core.errors import suggestion
 from autoprec.core.limits import LIMITS, Tolerances
+from autoprec.core.metrics import words_of
 from autoprec.core.modes import ModeName
 from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.records import AnyCase, Positive, Record, Seconds, Share, listed
@@ -25,6 +34,17 @@ def _knob(value: Any) -> str:
     return _KNOB_NAMES[name]
 
 
+def _metric_name(name: str) -> str:
+    if not words_of(name):
+        raise ValueError(f"'{name}' is not a metric's name; write the words before its number")
+    return name
+
+
+_MetricNames = Annotated[
+    tuple[Annotated[str, AfterValidator(_metric_name)], ...], BeforeValidator(listed)
+]
+
+
 class Method(Record):
     """The options that shape the answer. A baseline stores them."""
 
@@ -34,6 +54,8 @@ class Method(Record):
     compile: bool = False
     tolerance: Share = 0.01
     metric_tolerance: Share = 0.01
+    maximize: _MetricNames = ()
+    minimize: _MetricNames = ()
     pin: Annotated[tuple[Annotated[str, BeforeValidator(_knob)], ...], BeforeValidator(listed)] = ()
     steps: Annotated[int, Field(ge=LIMITS.validations)] = 60
     val_batches: PositiveInt = 16
@@ -51,6 +73,17 @@ class Method(Record):
         if not 0 < value < 1:
             raise ValueError(f"{value:g} is not between 0 and 1; for one percent write 0.01 or 1%")
         return value
+
+    @model_validator(mode="after")
+    def _has_one_direction(self) -> "Method":
+        higher = set(map(words_of, self.maximize))
+        if both := [name for name in self.minimize if words_of(name) in higher]:
+            raise ValueError(f"'{both[0]}' cannot be both maximized and minimized")
+        return self
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return (*self.maximize, *self.minimize)
 
     @property
     def tolerances(self) -> Tolerances:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from autoprec.core.devices import Hardware, Support
 from autoprec.core.findings import Finding
+from autoprec.core.metrics import MetricEvidence
 from autoprec.core.modes import ModeName
 from autoprec.core.options import Method
 from autoprec.core.recipe import Recipe
@@ -69,6 +70,8 @@ class CandidateRow(Record):
     gap_scatter: float | None = None
     gradient_error: float | None = None
     control_gradient_error: float | None = None
+    metrics: dict[str, float | None] = {}  # noqa: RUF012 - pydantic copies defaults
+    """A script's own, by name."""
     headroom: float | None = None
     today: bool = False
     """It is what a script does by itself."""
@@ -97,6 +100,7 @@ class Evidence(Record):
     """With every weight matrix near zero. It tells a rescaled loss from a worse one."""
     metric: float | None = None
     fp32_metric: float | None = None
+    metrics: tuple[MetricEvidence, ...] = ()
     headroom: float | None = None
     lowest_loss_scale: float | None = None
     performance: Performance

@@ -1,10 +1,12 @@
 """The numbers recorded by one training run."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from autoprec.core.calls import Call
 from autoprec.core.compilation import Compilation
 from autoprec.core.findings import Diagnosis, Fault
 from autoprec.core.limits import LIMITS
+from autoprec.core.metrics import Metric, MetricEvidence
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
 
@@ -30,6 +32,8 @@ class SameStep(Record):
     tensor: str | None = None
     """The parameter nearest to its limit. None if every one's gradient is mostly noise."""
     of_tensor: Distance | None = None
+    sensitive: tuple[str, ...] = ()
+    """The few modules that cause most of the control's error, and so are left out of it."""
 
 
 class Movement(NamedTuple):
@@ -41,8 +45,22 @@ class Movement(NamedTuple):
     """At the first validation, before chaos or convergence can blur it, and at the last."""
     follows: bool = False
     """It is not trained, as in a moving average, and so may move very little."""
-    is_statistic: bool = False
-    """A buffer that is no matrix, such as a running variance."""
+    is_buffer: bool = False
+
+    @property
+    def is_statistic(self) -> bool:
+        """Such as a running variance."""
+        return self.is_buffer and not self.is_matrix
+
+
+class Curve(Record):
+    """One of a script's several losses."""
+
+    optimizers: tuple[int, ...]
+    """Those that its gradients reach, numbered as they were built."""
+    line: str | None
+    points: tuple[tuple[int, float], ...]
+    moving_target: bool
 
 
 class Run(Record):
@@ -83,9 +101,20 @@ class Run(Record):
     fingerprint: str = ""
     """Of the initial weights and the first batches: a pair must share it."""
     weights_moved: bool = True
-    objective: Literal["fixed", "adversarial", "self-made"] = "fixed"
-    """A script's models may train against each other, or make their own data or targets. Their
-    loss then need not fall, and may rise far."""
+    moving_target: bool = False
+    """A script's loss rests on its model's own actions or targets, or on a model that trains on
+    another loss. It then need not fall, and may rise far."""
+    curves: tuple[Curve, ...] = ()
+    """For a script with several losses. `validation` is then their sum."""
+    calls: tuple[Call, ...] | None = None
+    """Those of a script that feed its losses."""
+    left_alone: tuple[str, ...] = ()
+    """The lines of its other calls."""
+    metrics: tuple[Metric, ...] = ()
+    names_reported: tuple[str, ...] = ()
+    """Of all the numbers that a script printed or logged, if it was asked for some."""
+    saw_evaluation: bool = False
+    """The script reached an evaluation, or its end."""
     caveats: tuple[str, ...] = ()
     """What a script kept the run from testing, which no pass may leave unsaid."""
     remarks: tuple[str, ...] = ()
@@ -96,6 +125,18 @@ class Run(Record):
     @property
     def losses(self) -> list[float]:
         return [loss for _, loss in self.validation]
+
+    def metric_like(self, other: Metric | MetricEvidence) -> Metric | None:
+        return next((own for own in self.metrics if own.name == other.name), None)
+
+    def with_only(self, loss: Curve) -> "Run | None":
+        """As if that were its one loss. None if it has no such curve."""
+        own = next((one for one in self.curves if one.optimizers == loss.optimizers), None)
+        if own is None:
+            return None
+        return self.replace(
+            validation=own.points, moving_target=own.moving_target, untrained_loss=None, curves=()
+        )
 
     @property
     def progress(self) -> float:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from autoprec.core.calls import Call
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import located, relative, shown
@@ -105,3 +106,5 @@ class RunSettings(Record):
     recipe: Recipe
     hardware: Hardware
     guard: bool
+    calls: tuple[Call, ...] | None
+    trial_steps: int

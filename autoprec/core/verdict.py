@@ -16,7 +16,7 @@ from autoprec.core.runs import Distance, Run
 
 Status = Literal["passed", "failed", "inconclusive"]
 
-_CURVE = (Measure.BEHIND, Measure.AHEAD, Measure.FINAL_LOSS, Measure.METRIC)
+_CURVE = (Measure.BEHIND, Measure.AHEAD, Measure.FINAL_LOSS, Measure.METRIC, Measure.REPORTED)
 
 
 class Doubt(Enum):
@@ -25,7 +25,6 @@ class Doubt(Enum):
     NO_REFERENCE = "fp32 cannot run"
     NOT_REPEATABLE = "runs are not repeatable"
     NO_LEARNING = "fp32 hardly learns"
-    ADVERSARIAL = "the models train on each other's results"
     SELF_MADE = "the model makes its own data"
 
 
@@ -106,15 +105,19 @@ def judge(pair: Pair, rules: Rules) -> Verdict:
         return Verdict(status="inconclusive", reason=reason, doubt=Doubt.NO_REFERENCE)
 
     doubt = _doubt(run, reference)
-    # Where the target moves, neither of two curves is the better one.
-    comparable = doubt not in (Doubt.ADVERSARIAL, Doubt.SELF_MADE)
-    finished = comparable and len(run.losses) == len(reference.losses)
+    # On data that each run has made for itself, neither of two losses is the better one.
+    finished = doubt is not Doubt.SELF_MADE and len(run.losses) == len(reference.losses)
+    gaps = [
+        measures.gap(*one[:2])
+        for _, one in measures.each_loss(pair)
+        if finished and learns(one.reference)
+    ]
     verdict = Verdict(
         status="passed",
         reason="within tolerance" + (", given fp32's scatter" if pair.controls else ""),
         comparisons=_comparisons(pair, rules, finished=finished),
         doubt=doubt,
-        gap=measures.gap(run, reference) if finished and learns(reference) else None,
+        gap=max(gaps, default=None),
         gradients=max((step.total for step in run.same_steps), key=lambda d: d.own, default=None),
     )
     if verdict.misses:
@@ -144,12 +147,13 @@ def _comparisons(pair: Pair, rules: Rules, *, finished: bool) -> tuple[Compariso
     if finished:
         curves = measures.curves(pair, rules.tolerances, hold_final_loss=rules.hold_final_loss)
         found += [one for one in curves if rules.same_schedule or one.measure is not Measure.AHEAD]
+    if len(run.losses) == len(reference.losses):
+        found += measures.reported(pair, rules.tolerances)
     return tuple(filter(None, found))
 
 
 def _doubt(run: Run, reference: Run) -> Doubt | None:
-    if reference.objective == "adversarial":
-        return Doubt.ADVERSARIAL
     if run.fingerprint != reference.fingerprint:
-        return Doubt.SELF_MADE if reference.objective == "self-made" else Doubt.NOT_REPEATABLE
-    return None if learns(reference) else Doubt.NO_LEARNING
+        return Doubt.SELF_MADE if reference.moving_target else Doubt.NOT_REPEATABLE
+    losses = measures.each_loss(Pair(reference, reference))
+    return None if any(learns(one.reference) for _, one in losses) else Doubt.NO_LEARNING

@@ -10,7 +10,6 @@ from autoprec.core.findings import Diagnosis, Finding
 from autoprec.core.fp8 import Fp8, Scaling
 from autoprec.core.knobs import Problem
 from autoprec.core.wording import counted, percent, times
-from autoprec.training.layout import Layout
 from autoprec.trials.model_state import ModelState
 from autoprec.trials.same_step import gradient_error, gradients_of
 from autoprec.trials.step import ReplayableStep, strict_fp32
@@ -84,9 +83,8 @@ class _Errors:
 
     def under(self, fp8: Fp8) -> float:
         if fp8 not in self._known:
-            layout = Layout(
-                self._step.precision.recipe.replace(fp8=fp8, compile=False), self._model
-            )
+            precision = self._step.precision
+            layout = precision.layout.under(precision.recipe.replace(fp8=fp8, compile=False))
             with layout.borrowed():
                 own = gradients_of(self._step, layout, 1.0)
             self._state.restore()

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from autoprec.instruments import bulk
 from autoprec.instruments.ops import sample_of
 from autoprec.instruments.tracer import SAMPLE_SIZE, Op, Tracer
 from autoprec.trials.model_state import ModelState, disturb
+from autoprec.trials.sensitivity import weights_outside
 from autoprec.trials.step import ReplayableStep, StepKind, module_that_raised, strict_fp32
 from autoprec.trials.unrounded import unrounded
 from autoprec.workload.user_code import (
@@ -65,8 +67,12 @@ def replay(
     scale: float | None = None,
     keep_samples: bool = False,
     disturbance: float = 0.0,
+    spared: Collection[str] = (),
 ) -> Trace:
-    """With no recipe, in strict fp32. With a loss scale, backward too."""
+    """With no recipe, in strict fp32. With a loss scale, backward too.
+
+    The modules that are `spared` get no `disturbance`.
+    """
     model = step.precision.model
     # The tracer cannot see into torchao's tensors. fp8 has a diagnosis of its own.
     layout = step.precision.layout.under((recipe or Recipe()).replace(fp8=None))
@@ -76,7 +82,8 @@ def replay(
     with unrounded(model), layout.borrowed(), nullcontext() if recipe else strict_fp32(model):
         state = ModelState(model, weights=bool(disturbance))
         if disturbance:
-            disturb(model.parameters(), disturbance, seed=0)
+            disturbed = weights_outside(model, spared)
+            disturb((w for w in model.parameters() if w in disturbed), disturbance, seed=0)
         batch = step.prepare()
         try:
             with tracer, torch.set_grad_enabled(with_backward):

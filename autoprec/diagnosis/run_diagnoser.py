@@ -91,7 +91,7 @@ class RunDiagnoser:
         diagnoser = self._diagnoser(step, self._run.steps)
         hidden = diagnoser.of_non_finite(replay(step, None))
         found = hidden or cache_at_fault(step, self._run.steps)
-        return found or diagnoser.of_drift(self._precision.loss_scale, tensor)
+        return found or diagnoser.of_drift(self._precision.scale_of_a_pass, tensor)
 
     def _of_updates(self, pair: Pair) -> Diagnosis | None:
         precision, update = self._precision, self._run.steps
@@ -122,7 +122,8 @@ class RunDiagnoser:
 
     def _diagnoser(self, step: ReplayableStep, update: int | None) -> StepDiagnoser:
         others = [*self._first_steps, *self._validation[:1]]
-        return StepDiagnoser(step, update, others, self._recorder.history)
+        sensitive = [name for found in self._run.same_steps for name in found.sensitive]
+        return StepDiagnoser(step, update, others, self._recorder.history, sensitive)
 
     @cached_property
     def _first_steps(self) -> Sequence[ReplayableStep]:

@@ -38,6 +38,8 @@ class StepDiagnoser:
     others: Sequence[ReplayableStep] = ()
     """Further passes that a remedy must survive, in train and in eval mode."""
     history: PeakHistory = field(default_factory=lambda: PeakHistory(math.inf))
+    sensitive: Sequence[str] = ()
+    """Modules whose rounding is damage, and so no part of a control."""
 
     @property
     def recipe(self) -> Recipe:
@@ -134,6 +136,7 @@ class StepDiagnoser:
             scale=scale,
             keep_samples=True,
             disturbance=disturbance,
+            spared=self.sensitive,
         )
 
     def _headroom(self, headroom: float) -> Callable[[str | None], float]:
@@ -234,9 +237,11 @@ class StepDiagnoser:
             default=0.0,
         )
         scale = 2.0 ** min(48, math.floor(math.log2(_GRADIENT_PEAK / peak))) if peak else 0.0
-        if scale <= trace.scale:
+        precision = self.step.precision
+        if scale <= precision.loss_scale:
             return None
-        own, true = self._sampled(self.recipe, scale), self._sampled(None, scale)
+        of_a_pass = scale * precision.scale_of_a_pass / precision.loss_scale
+        own, true = self._sampled(self.recipe, of_a_pass), self._sampled(None, of_a_pass)
         if drift(own, true, tensor=tensor).gradient_error >= mended_below:
             return None
         whose = (
@@ -254,7 +259,7 @@ class StepDiagnoser:
             op=culprit and culprit.finding.op,
             source=culprit and culprit.finding.source,
             message=f"{whose} too small for {self.recipe.precision.compute}: at a loss scale "
-            f"of {trace.scale:g}, {found.flushed_share:.0%} are flushed to zero and together they "
+            f"of {precision.loss_scale:g}, {found.flushed_share:.0%} are flushed to zero and together they "
             f"are {found.gradient_error:.0%} off.",
             remedy=f"Start the loss scale at {wording.scale(scale)}.",
         )

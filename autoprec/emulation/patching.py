@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import update_wrapper
+from types import ModuleType
 from typing import Any
 
 from torch.jit import _builtins
@@ -35,7 +36,7 @@ class Patches(ExitStack):
             self.set(owner, name, _class_calling(wrapper, original))
             return
         update_wrapper(wrapper, original, updated=())
-        if not isinstance(owner, type):  # so that pickle finds it by name
+        if isinstance(owner, ModuleType):  # so that pickle finds it by name
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
         # TorchScript knows torch's functions by identity, and would try to compile the wrapper.
         if builtin := _builtins._find_builtin(original):

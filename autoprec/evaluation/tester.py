@@ -1,15 +1,18 @@
 """Putting a recipe to the test: paired runs, with controls and seeds as needed, and the soak."""
 
 import logging
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
+from autoprec.core.calls import Call
 from autoprec.core.findings import Diagnosis, Finding
 from autoprec.core.learning import learns
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Pair
+from autoprec.core.metrics import MetricEvidence
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.core.results import Evidence, Performance
@@ -111,9 +114,8 @@ class RecipeTester:
         self, seed: int, steps: int | None = None, recipe: Recipe | None = None
     ) -> Trial:
         recipe, steps = recipe or self.reference, steps or self.executor.method.steps
-        return Trial(
-            plan=Plan(recipe=recipe, seed=seed, steps=steps, strict=True, split=self.split)
-        )
+        plan = Plan(recipe=recipe, seed=seed, steps=steps, strict=True, split=self.split)
+        return Trial(plan=plan.replace(seeks_metrics=self.executor.script is not None))
 
     def fit_in_memory(self, seed: int, steps: int | None = None) -> None:
         """Run the reference. While it runs out of memory, halve the batch."""
@@ -160,6 +162,8 @@ class RecipeTester:
             reference=reference if self.fp32_fits else None,
             controls=tuple(self._control(fp32, recipe.precision, draw) for draw in draws),
             rules=rules,
+            calls=reference.calls,
+            seeks_metrics=bool(reference.metrics),
             prune=self.searching,
             settle_scale=self.searching and "loss_scale" not in self.executor.method.pin,
         )
@@ -194,10 +198,15 @@ class RecipeTester:
             deciding = tried[-1]
         return replace(deciding, other_seeds=tuple(one for one in tried if one is not deciding))
 
-    def soak(self, recipe: Recipe) -> Run:
+    def soak(self, recipe: Recipe, calls: tuple[Call, ...] | None) -> Run:
         seed, steps = self.seed(SeedFor.SOAK), self.executor.method.steps
         plan = Plan(
-            recipe=recipe, seed=seed, steps=steps, soak=True, fp32_fits=self.fp32_runs_whole
+            recipe=recipe,
+            seed=seed,
+            steps=steps,
+            soak=True,
+            fp32_fits=self.fp32_runs_whole,
+            calls=calls,
         )
         trial = Trial(plan=plan)
         run = self.run(trial, f"soaking {recipe.precision}")
@@ -269,7 +278,7 @@ class RecipeTester:
         while (draw := len(pair.controls)) < (verdict := judge(pair, rules)).controls_wanted:
             logger.info("%s, seed %d: %s, so a control runs", mode, run.seed, verdict.reason)
             self.executor.prefetch(
-                _disturbed(fp32, mode, n) for n in range(verdict.controls_wanted)
+                self._disturbed(fp32, mode, n) for n in range(verdict.controls_wanted)
             )
             try:
                 pair = pair._replace(controls=(*pair.controls, self._control(fp32, mode, draw)))
@@ -292,7 +301,12 @@ class RecipeTester:
         )
 
     def _control(self, fp32: Trial, mode: Mode, draw: int) -> Run:
-        return self._sound_run(_disturbed(fp32, mode, draw), f"fp32 control {draw + 1}")
+        return self._sound_run(self._disturbed(fp32, mode, draw), f"fp32 control {draw + 1}")
+
+    def _disturbed(self, fp32: Trial, mode: Mode, draw: int) -> Trial:
+        control = Control(disturbance=LIMITS.control_disturbance * mode.rounding, draw=draw)
+        seeks = bool(self.run(fp32, "fp32 reference").metrics)
+        return Trial(plan=fp32.plan.replace(control=control, seeks_metrics=seeks))
 
     def _sound_run(self, fp32: Trial, activity: str) -> Run:
         run = self.run(fp32, activity)
@@ -306,11 +320,6 @@ class RecipeTester:
 def further_seeds(first: int, count: int) -> range:
     """From this one on, clear of those that have another use."""
     return range(first, first + count * _SEED_SPACING, _SEED_SPACING)
-
-
-def _disturbed(fp32: Trial, mode: Mode, draw: int) -> Trial:
-    control = Control(disturbance=LIMITS.control_disturbance * mode.rounding, draw=draw)
-    return Trial(plan=fp32.plan.replace(control=control))
 
 
 def evidence_of(paired: RecipeResult, soak: Run, performance: Performance, seeds: int) -> Evidence:
@@ -331,6 +340,17 @@ def evidence_of(paired: RecipeResult, soak: Run, performance: Performance, seeds
         fp32_untrained_loss=reference.untrained_loss,
         metric=run.metric,
         fp32_metric=reference.metric,
+        metrics=tuple(
+            MetricEvidence(
+                name=true.name,
+                higher_is_better=true.higher_is_better,
+                step=true.step,
+                value=own.value if (own := run.metric_like(true)) else None,
+                fp32_value=true.value,
+            )
+            for true in reference.metrics
+            if math.isfinite(true.value)
+        ),
         headroom=min(rooms, default=None),
         lowest_loss_scale=min(scales, default=None),
         performance=performance,

@@ -64,6 +64,10 @@ def require_files(source: Source, options: Options) -> None:
                 "--cluster sends a model file to other machines, but cannot send a script's data "
                 "and environment; use --workers"
             )
+    elif options.metric_names:
+        raise AutoprecError(
+            "--maximize and --minimize are for scripts; in a model file, define evaluate()"
+        )
     files = [("model file", source), ("checkpoint", options.checkpoint)]
     for kind, path in files:
         if isinstance(path, Path | str) and not Path(path).is_file():

@@ -73,6 +73,7 @@ def check_baseline(
     result = result.replace(status=status, checks=tuple(checks), findings=_findings(now))
     if executor:
         notes = (*_notes(baseline, executor), *(now.soak.caveats if now.soak else ()))
+        notes += () if update else _unlisted_calls(baseline, now)
         result = result.replace(
             numerics=executor.numerics, training_steps=executor.passes, notes=notes
         )
@@ -145,6 +146,16 @@ def _notes(baseline: Baseline, executor: Executor) -> tuple[str, ...]:
     return (*notes, *(() if executor.emulated else executor.hardware.warnings))
 
 
+def _unlisted_calls(baseline: Baseline, now: Observed) -> tuple[str, ...]:
+    calls = now.paired.pair.reference.calls if now.paired else None
+    if set(calls or ()) <= set(baseline.calls or ()) or baseline.recipe.is_plain_fp32:
+        return ()
+    return (
+        "The baseline does not list every call that feeds the loss today, and `run` may leave such "
+        "a call unreduced. `check --update` lists them.",
+    )
+
+
 def _update(path: Path, baseline: Baseline, executor: Executor, now: Observed) -> None:
     """Re-record the evidence, but only from the kind of run that it came from."""
     comparable = now.same_hardware or (executor.emulated and baseline.numerics == "emulated")
@@ -158,6 +169,7 @@ def _update(path: Path, baseline: Baseline, executor: Executor, now: Observed) -
     figures = {
         "performance": evidence.performance,
         **figures_of(now.paired.verdict),
+        "metrics": {metric.name: metric.value for metric in evidence.metrics},
         "headroom": evidence.headroom,
     }
     # The other modes' rows described the code as it was.
@@ -168,6 +180,7 @@ def _update(path: Path, baseline: Baseline, executor: Executor, now: Observed) -
     summary = f"Use {recipe}: it still passes, with the evidence re-recorded."
     updated = baseline.replace(
         format=FORMAT,
+        calls=now.paired.pair.reference.calls,
         evidence=evidence,
         candidates=rows,
         summary=summary,

@@ -13,6 +13,7 @@ from autoprec.core.baseline import Baseline
 from autoprec.core.learning import learns
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import metric_limit
+from autoprec.core.metrics import MetricEvidence
 from autoprec.core.runs import Run
 
 
@@ -34,9 +35,15 @@ class Fp32Drift:
 
     @property
     def wants_more_seeds(self) -> bool:
-        drifts = filter(None, (self.learning, self.final_loss, self.metric))
+        losses = (self.learning, self.final_loss) if self.gates_the_loss else ()
+        drifts = filter(None, (*losses, self.metric, *map(self.reported, self._saved.metrics)))
         stopped_learning = self._saved.fp32_learns and not self.learns
         return stopped_learning or not all(drift.settled for drift in drifts)
+
+    @property
+    def gates_the_loss(self) -> bool:
+        """A GAN's loss, or a policy's, says nothing of how well it trains."""
+        return self._saved.fp32_learns or not any(run.moving_target for run in self._runs)
 
     @property
     def learns(self) -> bool:
@@ -85,10 +92,25 @@ class Fp32Drift:
         if saved is None or not scores:
             return None
         slack = max(metric_limit(self._runs[0], self._tolerances), LIMITS.metric_drift * abs(saved))
-        limit, complaint = saved - slack, f"fp32 scores lower than it did, on {len(scores)} seeds"
-        if max(scores) >= limit or len(scores) == 1:
-            return Drift(max(scores), limit, "at least", complaint, max(scores) >= limit)
-        return Drift(fmean(scores), saved - _widened(slack, scores), "at least", complaint, False)
+        return _of_scores(
+            saved, scores, slack, f"fp32 scores lower than it did, on {len(scores)} seeds"
+        )
+
+    def reported(self, saved: MetricEvidence) -> Drift | None:
+        """One of a script's own metrics."""
+        found = list(filter(None, (run.metric_like(saved) for run in self._runs)))
+        if not found:
+            return None
+        sign, share = 1 if saved.higher_is_better else -1, self._tolerances.metric
+        slack = max(max(share, LIMITS.metric_drift) * abs(saved.fp32_value), found[0].resolution)
+        complaint = f"worse in fp32 than it was, on {len(found)} seeds"
+        if found[0].step != saved.step:
+            complaint += f"; it is now read at step {found[0].step:,}, and was at {saved.step:,}"
+        scores = [sign * one.value for one in found if math.isfinite(one.value)] or [-math.inf]
+        drift = _of_scores(sign * saved.fp32_value, scores, slack, complaint)
+        if saved.higher_is_better:
+            return drift
+        return drift._replace(now=-drift.now, limit=-drift.limit, bound="at most")
 
     @property
     def _loss_size(self) -> float:
@@ -111,6 +133,14 @@ class Fp32Drift:
         if min(factors) > LIMITS.rescaled_loss:
             return min(factors)
         return max(factors) if min(factors) > 0 and max(factors) < 1 / LIMITS.rescaled_loss else 1.0
+
+
+def _of_scores(saved: float, scores: Sequence[float], slack: float, complaint: str) -> Drift:
+    """Where higher is better."""
+    limit = saved - slack
+    if max(scores) >= limit or len(scores) == 1:
+        return Drift(max(scores), limit, "at least", complaint, max(scores) >= limit)
+    return Drift(fmean(scores), saved - _widened(slack, scores), "at least", complaint, False)
 
 
 def _widened(slack: float, values: Sequence[float]) -> float:

@@ -12,6 +12,7 @@ from autoprec.core.knobs import Problem
 from autoprec.core.learning import diverged
 from autoprec.core.limits import LIMITS
 from autoprec.core.measures import Measure
+from autoprec.core.metrics import MetricEvidence, meant_by
 from autoprec.core.modes import Mode
 from autoprec.core.results import Check, Performance
 from autoprec.core.runs import Run
@@ -94,6 +95,7 @@ class Gates:
             yield self._gap()
             if saved.metric is not None or any(run.metric is not None for run in self._now.runs):
                 yield self._metric()
+            yield from self._reported()
         if mode.compute.needs_scaling:
             yield self._headroom()
         if self._recipe.loss_scale:
@@ -106,11 +108,12 @@ class Gates:
         # A model that had converged has no learning to guard, but one that never moves has a fault.
         if saved.fp32_learns or any(not run.weights_moved for run in self._now.references):
             yield self._learning(fp32)
-        # A GAN's loss, or a policy's, says nothing of how well it trains.
-        if saved.fp32_learns or all(run.objective == "fixed" for run in self._now.references):
+        if fp32.gates_the_loss:
             yield self._drift("fp32-final-loss", saved.fp32_final_loss, fp32.final_loss)
         if saved.fp32_metric is not None:
             yield self._drift("fp32-metric", saved.fp32_metric, fp32.metric)
+        for metric in saved.metrics:
+            yield self._fp32_reported(metric, fp32)
         if saved.performance.speed_source == "estimated":
             yield self._step_time()
         if not self._recipe.is_plain_fp32:
@@ -183,6 +186,34 @@ class Gates:
         if found.missed:
             return _failed(row, found.complaint)
         return row.replace(reason=_beside_scatter(found.scatter, "{:.2g}".format))
+
+    def _reported(self) -> Iterator[Check]:
+        """Each of a script's own metrics, against today's fp32."""
+        saved = {metric.name: metric.value for metric in self._saved.metrics}
+        verdict, paired = self._verdict, self._now.paired
+        compared = {one.metric: one for one in verdict.comparisons} if verdict else {}
+        trues = {true.name: true for true in paired.pair.reference.metrics} if paired else {}
+        for name in (name for name in saved | trues if name in compared or name in saved):
+            row = self._row(f"metric: {name}", saved=saved.get(name))
+            if not (paired and (found := compared.get(name))):
+                yield self._skipped(row, "fp32 gave no value to compare with" if verdict else None)
+                continue
+            true, own = trues[name], paired.run.metric_like(trues[name])
+            row = row.replace(now=own and own.value, limit=true.value + found.limit)
+            if true.higher_is_better:
+                row = row.replace(limit=true.value - found.limit, bound="at least")
+            reason = _beside_scatter(found.scatter, "{:.2g}".format)
+            yield _failed(row, found.complaint) if found.missed else row.replace(reason=reason)
+        for name in self._baseline.options.metric_names:
+            if not meant_by(name, saved | trues):
+                yield self._skipped(self._row(f"metric: {name}"), "no trial reaches an evaluation")
+
+    def _fp32_reported(self, saved: MetricEvidence, fp32: Fp32Drift) -> Check:
+        row = self._drift(f"fp32-metric: {saved.name}", saved.fp32_value, fp32.reported(saved))
+        if row.reason != _NO_EVALUATE:
+            return row
+        row = row.replace(reason="the script no longer reports it within a trial")
+        return row.replace(status="failed") if self._against_saved else row
 
     @property
     def _verdict(self) -> Verdict | None:

@@ -31,8 +31,7 @@ def observe(executor: Executor, baseline: Baseline, now: Observed) -> None:
         tester.fit_in_memory(seed, steps)
         for other in further_seeds(seed, LIMITS.reference_seeds) if tester.fp32_fits else ():
             now.references.append(tester.reference_run(other, steps))
-            is_gated = saved.fp32_learns or now.references[0].objective == "fixed"
-            if not (is_gated and Fp32Drift(baseline, now.references).wants_more_seeds):
+            if not Fp32Drift(baseline, now.references).wants_more_seeds:
                 break
             logger.info("fp32 on seed %d is worse than the saved run", other)
         tester.steps_ahead = saved.soak_steps
@@ -46,7 +45,7 @@ def observe(executor: Executor, baseline: Baseline, now: Observed) -> None:
     if now.faults:
         return
     tester.steps_ahead = 0
-    now.soak = tester.soak(recipe)
+    now.soak = tester.soak(recipe, now.paired.pair.reference.calls)
     executor.progress.stage("timing", 0)
     try:
         _measure_performance(tester, baseline, now)

@@ -1,5 +1,6 @@
 """The cells of the tables, as text, for every format that shows them."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from autoprec.core.results import CandidateRow, Check, Performance
 from autoprec.core.wording import percent, size, times
 
 CHECK_HEADERS = ["check", "saved", "now", "limit", "result"]
+_MOST_METRICS, _METRIC_WIDTH = 2, 13
 
 
 class Column(NamedTuple):
@@ -26,6 +28,9 @@ def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], l
     """Columns and rows. A cell may hold line breaks; a column with nothing in it is left out."""
     costs = [row.performance for row in candidates if row.performance]
     estimated = "estimated" if any(cost.speed_source == "estimated" for cost in costs) else ""
+    metrics = list(dict.fromkeys(name for row in candidates for name in row.metrics))[
+        :_MOST_METRICS
+    ]
     columns = [
         Column("recipe"),
         Column("step ms", estimated),
@@ -34,6 +39,7 @@ def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], l
         Column("reduced\nmatmul"),
         Column("grad\nerror", from_trials=True),
         Column("gap to\nfp32", from_trials=True),
+        *(Column(textwrap.fill(name, _METRIC_WIDTH), from_trials=True) for name in metrics),
         Column("fp16\nheadroom", from_trials=True),
         Column("verdict"),
     ]
@@ -43,6 +49,7 @@ def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], l
             *(_costs(row.performance) if row.performance else [""] * 4),
             "" if row.gradient_error is None else percent(row.gradient_error),
             _gap(row),
+            *(_metric(row, name) for name in metrics),
             times(row.headroom) if row.headroom else "",
             f"{row.status}: {row.reason}" if row.reason else row.status,
         ]
@@ -50,6 +57,11 @@ def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], l
     ]
     used = [index for index in range(len(columns)) if any(row[index] for row in rows)]
     return [columns[index] for index in used], [[row[index] for index in used] for row in rows]
+
+
+def _metric(row: CandidateRow, name: str) -> str:
+    value = row.metrics.get(name)
+    return "" if name not in row.metrics else "nan" if value is None else f"{value:.4g}"
 
 
 def _gap(row: CandidateRow) -> str:

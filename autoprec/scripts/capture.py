@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -14,15 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autoprec.core.calls import Call
 from autoprec.core.errors import AutoprecError
 from autoprec.core.recipe import Recipe
 from autoprec.emulation.cuda_api import redirect_cuda
 from autoprec.emulation.patching import Function
 from autoprec.sandbox import inside
 from autoprec.scripts.context import ScriptContext
-from autoprec.scripts.graph import Output
+from autoprec.scripts.graph import Output, leaves_of
 from autoprec.scripts.hooks import Backward, Hooks
+from autoprec.scripts.layout import Handling
 from autoprec.scripts.link import Link
+from autoprec.scripts.provenance import Sources
 from autoprec.scripts.replay import ScriptStep, set_aside
 from autoprec.scripts.seeding import reseed
 from autoprec.scripts.tape import Tape, is_transforming
@@ -30,6 +33,7 @@ from autoprec.training import ranks
 from autoprec.training.compiled import only_recipes_compile
 from autoprec.trials.health import Health
 from autoprec.trials.step import StepKind
+from autoprec.workload.batches import tensors_in
 from autoprec.workload.user_code import calling, calling_line, is_user_file
 
 # An evaluation may keep its results, and must not thereby keep a copy of all its batches.
@@ -44,13 +48,25 @@ class Pass(NamedTuple):
     step: ScriptStep
     loss: float
     site: str | None
+    weights: set[Tensor]
+    """Those that get a gradient."""
+    sources: Sources
 
 
 class Capture(Hooks):
     """A subclass says when it has seen enough, by raising, and then gives its answer."""
 
-    def __init__(self, link: Link, recipe: Recipe, seed: int, *, strict: bool) -> None:
-        super().__init__(recipe)
+    def __init__(
+        self,
+        link: Link,
+        recipe: Recipe,
+        seed: int,
+        *,
+        strict: bool,
+        compared: Iterable[Call] | None = None,
+    ) -> None:
+        super().__init__(recipe, compared=compared, trial_steps=0)
+        self.reduces_all = compared is None
         self.link, self.seed, self.strict = link, seed, strict
         self.context = ScriptContext(self, link.request.setup, link.report)
         self.emulated = self.context.setup.emulated is not None
@@ -81,6 +97,7 @@ class Capture(Hooks):
         reseed(patches, self.seed)
         self._watch_for_the_end()
         self._tape.install(patches)
+        self.watch_weight_reads()
 
     def on_call(self, step: ScriptStep, call: Callable[[], Any]) -> Any:
         return call()
@@ -98,8 +115,20 @@ class Capture(Hooks):
         """`error` is None if the script has come to its own end."""
         raise NotImplementedError
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        run = partial(self._as_the_scripts, partial(super().call, module, args, kwargs))
+    def on_any_call(self, module: nn.Module, how: Handling, args: Any) -> None:
+        """Also for one that cannot be replayed by itself, as within a custom Function."""
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
+        def run() -> Any:
+            self.on_any_call(module, how, (args, kwargs))
+            returned = self._as_the_scripts(lambda: Hooks.call(self, module, args, kwargs, how))
+            if provenance := self._tape.provenance:
+                own = {how.call} if how.call and not how.left_alone else set()
+                provenance.add(
+                    tensors_in(returned), provenance.of(tensors_in([args, kwargs])) | own
+                )
+            return returned
+
         if not self._tape.is_on:
             return run()
         if is_transforming():
@@ -115,6 +144,7 @@ class Capture(Hooks):
                     self._tape.cut()
                     self.link.report(0)
             node = self._tape.node_for(module, args, kwargs)
+            node.handling = how
             step = self._replayable(kind, [Output(node, None)], is_loss=False)
             self.recent_calls.append(step)
             return self.on_call(step, partial(self._tape.run, node, args, kwargs, run))
@@ -130,13 +160,16 @@ class Capture(Hooks):
             step = self._replayable(StepKind.TRAINING, [origin] if origin else [], is_loss=True)
             if not origin or any(constant.hides_weights for constant in step.constants):
                 step = self.without_loss()
+                self._tape.on_gradient = partial(_keep_cotangent, step, self.precision.loss_scale)
+            sources = self._tape.provenance.of([loss]) if self._tape.provenance else frozenset()
             self.passes += 1
 
             def run() -> None:
                 self._as_the_scripts(lambda: Hooks.backward(self, loss, backward))
+                self._tape.on_gradient = None
                 self.link.report(1)
 
-            self.on_backward(Pass(step, loss.item(), site), run)
+            self.on_backward(Pass(step, loss.item(), site, leaves_of(loss), sources), run)
             self.recent_calls.clear()
             self._tape.cut()
         return None
@@ -163,6 +196,14 @@ class Capture(Hooks):
         with self._tape.paused():
             self._begin()
             super().adopt(module)
+
+    def reduce(self, module: nn.Module) -> None:
+        with self._tape.paused():
+            super().reduce(module)
+
+    def replicate(self, module: nn.Module) -> None:
+        with self._tape.paused():
+            super().replicate(module)
 
     def install_recipe(self) -> None:
         super().install_recipe()
@@ -201,7 +242,8 @@ class Capture(Hooks):
     def hook(self) -> Iterator[None]:
         """The script gets only its own exceptions. Any other ends the trial."""
         try:
-            yield
+            with self.weight_reads.paused():
+                yield
         except Exception as error:
             if error is self._scripts_error or self._is_bystander:
                 raise
@@ -215,7 +257,7 @@ class Capture(Hooks):
 
     def _end(self, error: BaseException | None) -> NoReturn:
         self.link.rank = ranks.rank() or self.link.rank
-        with self._tape.paused():
+        with self.weight_reads.paused(), self._tape.paused():
             try:
                 self.conclude(error)
             except Exception as own:  # or the script would be blamed for it
@@ -296,6 +338,13 @@ class Capture(Hooks):
         self.patches.wrap(sys, "exit", wrap_exit)
         atexit.register(at_exit)
         os.register_at_fork(after_in_child=in_a_fork)
+
+
+def _keep_cotangent(step: ScriptStep, scale: float, output: Output, gradient: Tensor) -> None:
+    if output.node in step.nodes:
+        step.cotangents[output] = (
+            gradient.detach().to(torch.promote_types(gradient.dtype, torch.float32)) / scale
+        )
 
 
 def raise_(error: BaseException) -> NoReturn:

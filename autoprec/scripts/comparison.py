@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from statistics import fmean
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.limits import LIMITS
@@ -45,14 +46,15 @@ class Comparison:
             aside,
         )
         self._validator = Validator(recorder, (), None)
-        self._recent: dict[str | None, deque[ScriptStep]] = {}
-        """The latest passes of each line that calls `backward`."""
+        self._recent: dict[object, deque[ScriptStep]] = {}
+        """The latest passes of each kind: by the line of `backward`, and the weights reached."""
         self._before: ModelState | None = None
         self._movement: MovementTracker | None = None
         self._disturbed: list[Tensor] = []
         self._own: list[float] = []
         self._in_fp32: list[float] = []
-        self._is_faithful = True
+        self._is_faithful = self._is_between_passes = True
+        self._has_learned = False
         self._checkpoints_done = 0
 
     def before_step(self) -> None:
@@ -62,38 +64,48 @@ class Comparison:
             return
         self._movement = MovementTracker(self._models, self._recorder.precision.updater)
         if control := self._plan.control:
-            self._disturbed = self._models.stepped()
+            self._disturbed = [w for w in self._models.parameters() if w.requires_grad]
             disturb(self._disturbed, control.disturbance, control.draw)
 
-    def before_call(self, step: ScriptStep) -> None:
-        if self._before is None and self._replays:
-            self._before = ModelState(self._models, weights=False)
+    def before_call(self) -> None:
+        if self._is_between_passes and self._replays:
+            self._before, self._is_between_passes = ModelState(self._models, weights=False), False
 
-    def before_update(self, passes: Sequence[Pass]) -> None:
-        """The weights are still those that these passes had."""
-        own = in_fp32 = sum(found.loss for found in passes)
-        if passes and self._replays:
+    def after_pass(self, found: Pass) -> float:
+        """Returns its loss in fp32. The weights may change before the update, as under SAM."""
+        in_fp32, kind = found.loss, (found.site, len(found.weights))
+        if self._replays and found.step.is_loss:
             try:
-                in_fp32 = again if math.isfinite(again := self._replayed(passes)) else own
+                again = self._replayed(found, is_first=kind not in self._recent)
+                in_fp32 = again if math.isfinite(again) else found.loss
             except AutoprecError as error:  # the script's own losses are then the only witness
                 self._is_faithful = False
                 self._recorder.note(same_step_error=str(error).partition("\n")[0], same_steps=())
+        self._own[-1] += found.loss
+        self._in_fp32[-1] += in_fp32
+        self._is_between_passes = True
+        if not (found.step.is_loss or found.step.cotangents):
+            self._recorder.note(same_step_error="its loss took a path that autoprec cannot follow")
+        elif kind in self._recent or len(self._recent) < _MOST_SITES:
+            recent = self._recent.setdefault(kind, deque(maxlen=LIMITS.same_step_batches))
+            recent.appendleft(found.step)
+        return in_fp32
+
+    def before_update(self, passes: Sequence[Pass]) -> None:
         if passes and len(self._own) == 1 and self._recorder.run.untrained_loss is None:
             self._record_untrained_loss(passes)
-        self._own[-1] += own
-        self._in_fp32[-1] += in_fp32
         self._before = None
-        for found in passes:
-            if found.site in self._recent or len(self._recent) < _MOST_SITES:
-                recent = self._recent.setdefault(found.site, deque(maxlen=LIMITS.same_step_batches))
-                recent.appendleft(found.step)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._has_learned |= any(group.get("lr", 1) for group in optimizer.param_groups)
 
     def after_step(self, *, judges: bool) -> None:
-        step, control = self._recorder.step_number, self._plan.control
-        if control and step == 1:  # see the model file's loop for why it is undone
+        # See the model file's loop for why it is undone. At a rate of 0 it has had no effect yet.
+        if (control := self._plan.control) and self._disturbed and self._has_learned:
             disturb(self._disturbed, control.disturbance, control.draw, undo=True)
+            self._disturbed = []
         if judges and not self._plan.soak:
-            self._measure(checkpoints(self._length), step)
+            self._measure(checkpoints(self._length), self._recorder.step_number)
 
     def finish(self) -> None:
         """The run has ended without a fault, perhaps because the script has."""
@@ -105,8 +117,13 @@ class Comparison:
             validation=curve(losses, reference.steps if reference else steps),
             weights_moved=recorder.health.weights_moved(),
         )
-        if reference and self._replays and reference.objective != "adversarial":
+        is_replayed = self._replays and all(step.is_loss for step in self._last_passes)
+        if reference and is_replayed and not (reference.curves and reference.moving_target):
             self._compare_own_loss(steps)
+
+    @property
+    def _last_passes(self) -> list[ScriptStep]:
+        return [recent[0] for recent in self._recent.values()]
 
     @property
     def _length(self) -> int:
@@ -148,16 +165,13 @@ class Comparison:
             if excesses[earlier:] and excesses[-1] == max(excesses):
                 self.worst_pass = steps[0]
 
-    def _replayed(self, passes: Sequence[Pass]) -> float:
-        """Their loss in fp32. The first time, also see that a replay gives the script's own."""
-        steps = [found.step for found in passes]
-        if not all(step.is_loss for step in steps):
-            raise AutoprecError("its loss took a path that autoprec cannot follow")
-        if any(found.site not in self._recent for found in passes):
-            for found, again in zip(passes, self._losses(steps, strict=False), strict=True):
-                if not math.isclose(again, found.loss, rel_tol=_FAITHFUL, abs_tol=1e-6):
-                    raise AutoprecError(f"its loss was {again:.4g}, not {found.loss:.4g} as before")
-        return sum(self._losses(steps, strict=True))
+    def _replayed(self, found: Pass, *, is_first: bool) -> float:
+        """Its loss in fp32. The first time, also see that a replay gives the script's own."""
+        if is_first:
+            [again] = self._losses([found.step], strict=False)
+            if not math.isclose(again, found.loss, rel_tol=_FAITHFUL, abs_tol=1e-6):
+                raise AutoprecError(f"its loss was {again:.4g}, not {found.loss:.4g} as before")
+        return self._losses([found.step], strict=True)[0]
 
     def _losses(self, steps: Sequence[ScriptStep], *, strict: bool) -> list[float]:
         with self._aside():

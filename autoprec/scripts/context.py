@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.core.devices import Hardware
 from autoprec.core.recipe import Recipe
 from autoprec.hardware.probe import probe_device
+from autoprec.scripts.discovery import unwrapped
 from autoprec.scripts.hooks import Hooks
 from autoprec.scripts.precision import ScriptPrecision
 from autoprec.scripts.replay import ScriptStep
@@ -54,6 +55,10 @@ class ScriptContext(WorkerContext):
         models, frozen = self._hooks.models, self._hooks.own.frozen_dtypes
         self._passes, self.counted_passes = passes, len(passes)
         self.accumulated_sizes = accumulated_sizes
+        nodes = (node for step in passes for node in step.nodes if not node.handling.left_alone)
+        called = (node.function for node in nodes if isinstance(node.function, nn.Module))
+        # A checkpointed function hides its calls, so whatever is trained counts too.
+        models.reduced = weakref.WeakSet([*map(unwrapped, called), *models.trained])
         for tensor in (*models.parameters(), *models.buffers()):
             dtype = frozen.get(tensor, tensor.dtype)
             self._originals[tensor] = tensor.detach().to("cpu", dtype, copy=True), tensor.device

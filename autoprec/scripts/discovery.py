@@ -62,6 +62,13 @@ def is_built_like(model: nn.Module, other: nn.Module) -> bool:
     return type(model) is type(other) and next(names) == next(names)
 
 
+def kind_of(model: nn.Module) -> object:
+    """torch's own classes, such as Sequential, say nothing by themselves."""
+    if not type(model).__module__.startswith("torch."):
+        return type(model)
+    return type(model), tuple(name for name, _ in model.named_parameters())
+
+
 def variable_names() -> dict[int, str]:
     """By id, each object's name in the script: a variable's, or else an attribute's or a key's."""
     frames: list[FrameType] = []

@@ -35,11 +35,14 @@ class CallWatcher:
     def watch(self, step: ScriptStep, call: Callable[[], Any]) -> Any:
         recorder, is_training = self._recorder, step.kind is StepKind.TRAINING
         self._in_a_row = 0 if is_training else self._in_a_row + 1
+        is_reduced = not step.nodes[-1].handling.left_alone
         self._since_suspect += 1
         if self._since_suspect > _PATIENCE:
             self.judge()
-        watcher = recorder.new_watcher() if 0 < self._in_a_row <= self._batches else None
-        with recorder.forward() if is_training else watcher or nullcontext():
+        watcher = (
+            recorder.new_watcher() if is_reduced and 0 < self._in_a_row <= self._batches else None
+        )
+        with recorder.forward() if is_training and is_reduced else watcher or nullcontext():
             returned = call()
         peaks, finite = watcher.peaks() if watcher else {}, _is_finite(returned)
         limit = recorder.plan.recipe.precision.compute.largest / LIMITS.headroom

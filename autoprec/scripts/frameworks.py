@@ -16,6 +16,7 @@ from autoprec.scripts.models import sharding_refused
 
 Arguments = dict[str, Any]
 
+LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LIGHTNING_CONNECTORS = {
     "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
     "pytorch_lightning.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
@@ -39,7 +40,7 @@ def accept_any_layout_in_safetensors() -> None:
         arguments["tensors"] = {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     for name in ("save", "save_file"):
-        _before("safetensors.torch", name, pack)
+        before("safetensors.torch", name, pack)
 
 
 class Frameworks:
@@ -55,16 +56,16 @@ class Frameworks:
 
     def install(self) -> None:
         for module, name in _LIGHTNING_CONNECTORS.items():
-            _before(module, f"{name}.__init__", self._lightning)
-        _before("accelerate.state", "AcceleratorState.__init__", self._accelerate)
-        _before("accelerate.accelerator", "Accelerator.__init__", self._accelerate_plugins)
-        _before("transformers.training_args", "TrainingArguments.__post_init__", self._trainer)
-        _before("deepspeed", "initialize", lambda _: self._refuse_sharding("deepspeed"))
+            before(module, f"{name}.__init__", self._lightning)
+        before("accelerate.state", "AcceleratorState.__init__", self._accelerate)
+        before("accelerate.accelerator", "Accelerator.__init__", self._accelerate_plugins)
+        before("transformers.training_args", "TrainingArguments.__post_init__", self._trainer)
+        before("deepspeed", "initialize", lambda _: self._refuse_sharding("deepspeed"))
         for module, name in (
             ("torch.distributed.fsdp", "FullyShardedDataParallel.__init__"),
             ("torch.distributed.fsdp", "fully_shard"),
         ):
-            _before(module, name, lambda _: self._refuse_sharding("fsdp"))
+            before(module, name, lambda _: self._refuse_sharding("fsdp"))
 
     def _lightning(self, arguments: Arguments) -> None:
         strategy = arguments["strategy"]
@@ -118,7 +119,7 @@ class Frameworks:
                 self._refuse(sharding_refused(library))
 
 
-def _before(module: str, path: str, adjust: Callable[[Arguments], None]) -> None:
+def before(module: str, path: str, adjust: Callable[[Arguments], None]) -> None:
     """Let `adjust` change the arguments of each call of a library's function or method."""
     once_imported(module, partial(_patch, path=path, adjust=adjust))
 

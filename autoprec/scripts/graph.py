@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from autoprec.scripts.layout import Handling
 from autoprec.workload.batches import map_tensors, tensors_in
 from autoprec.workload.randomness import RandomState
 
@@ -60,6 +61,7 @@ class Node:
     random: RandomState | None = None
     modes: dict[nn.Module, bool] = field(default_factory=dict)
     """For a model's call, whether each of its modules was in training mode."""
+    handling: Handling = field(default_factory=Handling)
     order: int = field(default_factory=_order.__next__)
 
     def run(self, value_of: Callable[[Source], Tensor], device: torch.device) -> Results:
@@ -123,6 +125,16 @@ def nodes_behind(outputs: Iterable[Output]) -> list[Node]:
             unvisited += node.after
             unvisited += [s.node for s in node.sources.values() if isinstance(s, Output)]
     return sorted(found, key=lambda node: node.order)
+
+
+def leaves_of(loss: Tensor) -> set[Tensor]:
+    """The tensors that get a gradient from it."""
+    nodes, unvisited = set(), [loss.grad_fn]
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            unvisited += [parent for parent, _ in node.next_functions]
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 @cache

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, NoReturn
@@ -18,19 +18,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from autoprec.core.calls import Call
 from autoprec.core.errors import AutoprecError
 from autoprec.core.recipe import Recipe
 from autoprec.emulation.patching import Function, Patches
 from autoprec.instruments.compiler import never_compiled
+from autoprec.scripts.calls import Calls
 from autoprec.scripts.discovery import is_wrapper, unwrapped
 from autoprec.scripts.frameworks import Frameworks, accept_any_layout_in_safetensors, is_redirected
-from autoprec.scripts.layout import call_under, weights_of
+from autoprec.scripts.layout import Handling, ScriptLayout
 from autoprec.scripts.models import Models
 from autoprec.scripts.own_precision import OwnPrecision, replace_grad_scaler
 from autoprec.scripts.precision import ScriptPrecision
+from autoprec.scripts.weight_reads import WeightReads
 from autoprec.training import layout as layouts
 from autoprec.training.guard import Guard
-from autoprec.training.layout import Layout
+from autoprec.training.own_form import scope
 from autoprec.training.updater import Updater, needs_closure
 from autoprec.workload.containers import leaves
 from autoprec.workload.user_code import calling_line
@@ -47,18 +50,32 @@ class Hooks:
     strict = False
     """TF32 off everywhere, as for a reference."""
 
-    def __init__(self, recipe: Recipe, guard: bool | Guard = False) -> None:
+    reduces_all = False
+    """In fp32, to find out which calls feed a loss."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        guard: bool | Guard = False,
+        *,
+        compared: Iterable[Call] | None,
+        trial_steps: int,
+    ) -> None:
         self.models = Models()
+        self.calls = Calls(self.models, compared, trial_steps)
         self.precision = ScriptPrecision(recipe, self.models, guard)
+        self.weight_reads = WeightReads(self.models.parameters)
         self.own = OwnPrecision()
         self.patches = Patches()
         self.replaying = False
         """The calls are autoprec's and not the script's."""
-        self.borrowed: Layout | None = None
+        self.borrowed: ScriptLayout | None = None
         """In a replay, the layout to use in place of the recipe's."""
+        self.replayed = Handling()
+        """In a replay, what was done with the call when the script made it."""
         self.stock_call: Function = nn.Module.__call__
         self._nesting = _Nesting()
-        self._outermost: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._outermost = weakref.WeakKeyDictionary[nn.Module, Handling]()
         self._backward: ExitStack | None = None
         self._recomputing = False
         self._stepping = False
@@ -73,24 +90,33 @@ class Hooks:
         profiled = Optimizer.profile_hook_step  # torch wraps each class's `step` in it, once
         hooked = staticmethod(lambda step: self._hooked_step(profiled(step)))
         patches.set(Optimizer, "profile_hook_step", hooked)
-        self.own.replace_autocast(patches, self._is_in_a_model)
+        self.own.autocast.install(patches, self._is_in_a_model, lambda: self._layout.device.type)
         replace_grad_scaler(patches, self.precision)
         if self.precision.recipe.channels_last:
             accept_any_layout_in_safetensors()
-        Frameworks(self.own.note, self.refuse, emulated=self.emulated).install()
+        Frameworks(self.own.note_framework, self.refuse, emulated=self.emulated).install()
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def watch_weight_reads(self) -> None:
+        """After any other torch function mode has been entered, since this must be the first."""
+        recipe = self.precision.recipe
+        if recipe.precision.half_optimizer or recipe.channels_last:
+            self.weight_reads.install()
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
         """The outermost call of a module with weights."""
-        self._outermost.add(module)
+        if how.call is None or how.call.gradients:
+            self._outermost[module] = how
         self._nesting.in_a_model = True
         try:
-            layout = self.borrowed or self.precision.layout
-            return call_under(layout, self.stock_call, module, args, kwargs)
+            return self._layout.call(self.stock_call, module, args, kwargs, how)
         finally:
             self._nesting.in_a_model = False
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
-        self.precision.backward_from(calling_line(), loss, backward)
+        if self.models.optimizers:
+            self.precision.backward_from(calling_line(), loss, backward)
+        else:  # nothing could skip an update, so nothing has been reduced
+            backward(loss)
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         with self.precision.stepping(optimizer):
@@ -115,10 +141,15 @@ class Hooks:
         if self.models.adopt(module) or (has_moved and self._have_models_moved()):
             self.install_recipe()
 
+    def replicate(self, module: nn.Module) -> None:
+        self.models.replicate(module)
+        self.install_recipe()
+
     def install_recipe(self) -> None:
         self.own.note_weights(self.models)
         self.own.replace_tf32(self.precision.recipe.precision, strict=self.strict)
         self.precision.install()
+        self.weight_reads.weights_have_moved()
 
     def refuse(self, error: AutoprecError) -> NoReturn:
         """At once, since the script might catch an exception and train on."""
@@ -130,15 +161,16 @@ class Hooks:
     def hook(self) -> Iterator[None]:
         """Around autoprec's own work within one of the script's calls."""
         try:
-            yield
+            with self.weight_reads.paused():
+                yield
         except AutoprecError as error:
             self.refuse(error)
 
     def is_outermost(self, module: nn.Module) -> bool:
         if self._backward is not None:  # activation checkpointing is making a call again
             if not self._recomputing:
-                self._recomputing, layout = True, self.borrowed or self.precision.layout
-                self._backward.enter_context(weights_of(layout, self.models))
+                self._recomputing = True
+                self._backward.enter_context(self._weights_as_in_forward())
             return module in self._outermost
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             self.refuse(AutoprecError(_DATA_PARALLEL))
@@ -147,11 +179,72 @@ class Hooks:
         return next(module.parameters(), None) is not None
 
     def outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.replaying or self._backward is not None:
-            return Hooks.call(self, module, args, kwargs)
+        if self._backward is not None:
+            return Hooks.call(self, module, args, kwargs, self._outermost.get(module, Handling()))
+        if self.replaying:
+            return Hooks.call(self, module, args, kwargs, self.replayed)
         with self.hook():
             self.adopt(unwrapped(module))
-            return self.call(module, args, kwargs)
+            how = self._handling_of(module)
+            if not how.left_alone and unwrapped(module) not in self.models.reduced:
+                self.reduce(unwrapped(module))
+            returned = self.call(module, args, kwargs, how)
+            if how.call and not (self.reduces_all or self.own.autocast.protects):
+                self.calls.watch(how.call, returned)
+            return returned
+
+    def reduce(self, module: nn.Module) -> None:
+        """With the others on the list, if this is the first, so that all start out alike."""
+        before, listed = self.models.reduced_weights(), self.calls.modules
+        if self.reduces_all:
+            self.models.reduced.update(self.models.children())
+        elif not self.models.reduced:
+            self.models.reduced.update(m for n, m in self.models.named_modules() if n in listed)
+        self.models.reduced.add(module)
+        if self.models.reduced_weights() != before:
+            self.install_recipe()
+
+    @property
+    def _layout(self) -> ScriptLayout:
+        return self.borrowed or self.precision.layout
+
+    def _handling_of(self, module: nn.Module) -> Handling:
+        own, has_optimizer = self.own.autocast, bool(self.models.optimizers)
+        call = self.calls.identify(module) if has_optimizer else None
+        if own.protects:
+            return Handling(call, left_alone=True)
+        if self.reduces_all or (call and self.calls.is_compared(call)):
+            return Handling(call)
+        dtype = own.dtype
+        # A framework's own format may be what failed, and it covers only the models that it trains.
+        is_tested = own.of_framework == self._layout.compute_dtype
+        if (
+            not dtype
+            and is_tested
+            and not set(self.models.stepped()).isdisjoint(module.parameters())
+        ):
+            dtype = own.of_framework
+        is_scaled = has_optimizer and self.precision.scaler is not None
+        if dtype == torch.float16 and torch.is_grad_enabled() and not is_scaled:
+            dtype = None  # its GradScaler is off, so its gradients would underflow
+        return Handling(call, left_alone=True, autocast=dtype)
+
+    @contextmanager
+    def _weights_as_in_forward(self) -> Iterator[None]:
+        """For checkpointed layers inside a model, which are called again without it."""
+        with ExitStack() as stack:
+            for module, how in self._outermost.items():
+                stack.enter_context(self._layout.weights_for(module, how))
+            # With calls of both kinds, the recipe's wrappers stay at work for the reduced ones.
+            scope.left_alone = all(how.left_alone for how in self._outermost.values())
+            stack.callback(setattr, scope, "left_alone", False)
+            yield
+
+    def _after_update(self) -> None:
+        self.calls.updates += 1
+        self.weight_reads.weights_have_moved()
+        for module in [module for module, how in self._outermost.items() if how.left_alone]:
+            del self._outermost[module]
 
     def _have_models_moved(self) -> bool:
         return next(self.models.parameters()).device.type != self.precision.layout.device.type
@@ -227,6 +320,7 @@ class Hooks:
                 with self.hook():
                     self.adopt(None)
                     self.step(optimizer, update)
+                self._after_update()
             finally:
                 self._stepping = False
             return result
@@ -243,11 +337,11 @@ class Hooks:
 
     def _hooked_ddp(self, stock: Function) -> Function:
         def __init__(wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            recipe = self.precision.recipe
-            if recipe.precision.half_optimizer or recipe.channels_last:
-                with self.hook():  # a cast after this would silently stop gradient averaging
-                    self.adopt(unwrapped(module))
-            stock(wrapper, module, *args, **kwargs)
+            with self.hook():
+                self.adopt(unwrapped(module))
+                self.replicate(module)
+            with self.weight_reads.paused():
+                stock(wrapper, module, *args, **kwargs)
 
         return __init__
 

@@ -37,6 +37,10 @@ class Models(nn.Module):
         self._retired: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._early: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._is_training = False
+        self._replicated: Any = WeakIdKeyDictionary()
+        self.reduced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        """Those whose calls run under the recipe. The weights of no other are changed."""
+        self.trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -76,6 +80,36 @@ class Models(nn.Module):
     def stepped(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return list(dict.fromkeys(weight for group in groups for weight in group["params"]))
+
+    def reduced_weights(self) -> set[Tensor]:
+        called = (weight for module in self.reduced for weight in module.parameters())
+        settled = (weight for weight, is_reduced in self._replicated.items() if is_reduced)
+        return {weight for weight in called if self._replicated.get(weight, True)} | {*settled}
+
+    def may_be_rounded(self) -> set[Tensor]:
+        """Not what may be updated in some unknown way: by hand, or as a moving average."""
+        stepped, reduced = set(self.stepped()), self.reduced_weights()
+        return {
+            weight
+            for name, weight in self.named_parameters()
+            if weight in reduced
+            if weight in stepped
+            or weight in self._replicated
+            or not (weight.requires_grad or self.is_in_a_copy(name))
+        }
+
+    def replicate(self, module: nn.Module) -> None:
+        """Before DDP wraps it. A cast after that would silently stop gradient averaging."""
+        reduced = self.reduced_weights()
+        for weight in filter(lambda weight: weight.requires_grad, module.parameters()):
+            self._replicated.setdefault(weight, weight in reduced or not self._is_training)
+
+    def name_of(self, module: nn.Module) -> str:
+        """A slice of a Sequential has no name, and goes by its parts'."""
+        names = {inner: name for name, inner in self.named_modules()}
+        if module in names:
+            return names[module]
+        return "+".join(names.get(child, "") for child in module.children())
 
     def adopt(self, module: nn.Module | None) -> bool:
         """Take in the model that `module` is part of, the trained models, and copies of those.
@@ -197,6 +231,7 @@ class Models(nn.Module):
     def _assign_roles(self, stepped: set[Tensor], variables: dict[int, str]) -> None:
         roots = {name: model for name, model in self._roots.items() if model not in self._retired}
         trained = [name for name in roots if not stepped.isdisjoint(roots[name].parameters())]
+        self.trained = weakref.WeakSet(roots[name] for name in trained)
         candidates = trained or list(roots)[:1]  # the optimizer may be still to come
         self._main = candidates[0] if len(candidates) == 1 else None
         names = {module: name for name, module in self.named_modules()}

@@ -1,6 +1,5 @@
 """The script's own autocast, GradScaler and TF32 switches: noted, and replaced by the recipe."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoprec.core.modes import Mode
 from autoprec.emulation.patching import Function, Patches
 from autoprec.emulation.tf32 import tf32_allowed
+from autoprec.scripts.own_autocast import OwnAutocast
+from autoprec.training.own_form import own_dtype
 from autoprec.training.precision import Precision
 from autoprec.training.tf32 import allow_tf32
 
@@ -21,6 +22,7 @@ _TRUE = {torch.float16: Mode.FP16_TRUE, torch.bfloat16: Mode.BF16_TRUE}
 class OwnPrecision:
     def __init__(self) -> None:
         self._modes: set[Mode] = {Mode.FP32}
+        self.autocast = OwnAutocast(lambda dtype: self.note(_MIXED[dtype]))
         self.frozen_dtypes = WeakIdKeyDictionary()
         """Of the frozen weights that the script keeps in half, which a mixed mode leaves so."""
 
@@ -32,8 +34,13 @@ class OwnPrecision:
     def note(self, mode: Mode) -> None:
         self._modes.add(mode)
 
+    def note_framework(self, mode: Mode) -> None:
+        self.note(mode)
+        if mode.autocasts:
+            self.autocast.of_framework = getattr(torch, mode.compute.dtype)
+
     def note_weights(self, model: nn.Module) -> None:
-        dtypes = {weight.dtype for weight in model.parameters() if weight.requires_grad}
+        dtypes = {own_dtype(weight) for weight in model.parameters() if weight.requires_grad}
         self._modes.update(_TRUE[dtype] for dtype in dtypes & _TRUE.keys())
         for weight in model.parameters():
             if weight.dtype in _TRUE and not weight.requires_grad:
@@ -43,25 +50,6 @@ class OwnPrecision:
         if tf32_allowed("matmul") and mode is not Mode.TF32:
             self.note(Mode.TF32)
         allow_tf32(matmul=mode is Mode.TF32, convolution=not strict)
-
-    def replace_autocast(self, patches: Patches, is_in_a_model: Callable[[], bool]) -> None:
-        """One inside a model is part of the model, and stays."""
-
-        def wrap(enter: Function) -> Function:
-            def enter_if_in_a_model(context: Any) -> Any:
-                if is_in_a_model() or not context._enabled:
-                    return enter(context)
-                if torch.is_grad_enabled() and context.fast_dtype in _MIXED:
-                    self.note(_MIXED[context.fast_dtype])
-                context._enabled = False
-                try:
-                    return enter(context)
-                finally:
-                    context._enabled = True
-
-            return enter_if_in_a_model
-
-        patches.wrap(torch.autocast, "__enter__", wrap)
 
 
 def replace_grad_scaler(patches: Patches, precision: Precision) -> None:

@@ -10,13 +10,17 @@ from torch.optim import Optimizer
 
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
-from autoprec.scripts.layout import layout_for
+from autoprec.scripts.discovery import kind_of
+from autoprec.scripts.graph import leaves_of
+from autoprec.scripts.layout import ScriptLayout
 from autoprec.scripts.models import Models
 from autoprec.training import ranks
 from autoprec.training.guard import Guard
-from autoprec.training.layout import Layout
 from autoprec.training.precision import Precision
 from autoprec.training.updater import Updater
+
+# Moves no weight. Zero would make 0/0 where the script divides a gradient by its norm.
+_NEGLIGIBLE = 1e-15
 
 
 class ScriptPrecision(Precision):
@@ -25,15 +29,17 @@ class ScriptPrecision(Precision):
     For replays it is also an ordinary `Precision`, which steps all the optimizers as one.
     """
 
+    layout: ScriptLayout
+
     def __init__(self, recipe: Recipe, models: Models, guard: bool | Guard = False) -> None:
-        super().__init__(Recipe(), Layout(Recipe(), models))
+        super().__init__(Recipe(), ScriptLayout(Recipe(), models))
         self.models = models
         self._set_recipe(recipe, guard)
         self._updaters: dict[Optimizer, Updater] = {}
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._sites_without_strays: set[object] = set()
         self._last_losses: list[Tensor] = []
-        self._stepping = False
+        self._stepping = self._has_stepped = self._last_overflowed = False
         self._kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._kept_by_kind: dict[object, set[str]] = {}
 
@@ -51,26 +57,46 @@ class ScriptPrecision(Precision):
             recipe = self.recipe.replace(keep_fp32=present)
             if fp8 := recipe.fp8:
                 recipe = recipe.replace(fp8=fp8.replace(skip=self.models.modules_named(fp8.skip)))
-            self.layout = layout_for(recipe, self.models)
+            self.layout = ScriptLayout(recipe, self.models)
             self.layout.install()
             self.updater = self._updater_of(*self.models.optimizers_in_use)
         self._updaters.clear()
         self._weights = list(self.models.parameters())
 
     def backward_from(self, site: object, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
-        """`site` is the script's line."""
-        self.backpropagate(loss, backward, self._strays(loss, site) if self.scaler else ())
+        """`site` is the script's line.
+
+        The script may use the gradients before any step, as SAM does. So those that overflow are
+        blanked at once, and the step is skipped later.
+        """
+        if not self.scaler:
+            self.backpropagate(loss, backward)
+            return
+        unpaid, self._has_stepped = [] if self._has_stepped else self._overflows, False
+        strays = self._strays(loss, site)
+        self.backpropagate(loss, backward, strays)
+        self._last_overflowed = bool(self._overflow())
+        if not self._last_overflowed:
+            self._overflows = unpaid
+            return
+        for leaf in (*self._weights, *strays):
+            if leaf.grad is not None:
+                _blank(leaf.grad)
+        # No step may ever come, if the script updates these weights in a way of its own.
+        if unpaid and not ranks.is_distributed() and loss.isfinite():
+            self.scaler.record(overflowed=True)
 
     def overflowed(self) -> bool:
         """Whether the last backward pass did so on any rank."""
-        return bool(ranks.mean(self._overflow()))
+        own = torch.tensor(float(self._last_overflowed), device=self.layout.device)
+        return bool(ranks.mean(own))
 
-    def set_gradients(self, gradients: dict[str, Tensor]) -> None:
-        """In place of those that overflowed."""
+    def set_gradients(self, gradients: dict[str, Tensor], earlier: dict[str, Tensor]) -> None:
+        """In place of those of a pass that overflowed. `earlier` are what it was adding to."""
         for name, weight in self.models.named_parameters():
             if weight.grad is not None:
                 found = gradients.get(name, torch.zeros(weight.shape)).to(weight)
-                found = ranks.mean(found)
+                found = ranks.mean(found + earlier[name] if name in earlier else found)
                 weight.grad = found.to_sparse(1) if weight.grad.is_sparse else found
         self._overflows = []
 
@@ -92,7 +118,7 @@ class ScriptPrecision(Precision):
             yield
         finally:
             self._updates[optimizer] = self.updater.updates
-            self.updater, self._stepping = together, False
+            self.updater, self._stepping, self._has_stepped = together, False, True
             self._forget_readings()
 
     def clear(self) -> None:
@@ -113,9 +139,9 @@ class ScriptPrecision(Precision):
         self._kept.update(modules[name] for name in named)
         for model in self.models.children():
             inside = (path for path, module in model.named_modules() if module in self._kept)
-            self._kept_by_kind.setdefault(_kind_of(model), set()).update(inside)
+            self._kept_by_kind.setdefault(kind_of(model), set()).update(inside)
         for late in self.models.late_modules():
-            if paths := self._kept_by_kind.get(_kind_of(late)):
+            if paths := self._kept_by_kind.get(kind_of(late)):
                 self._kept.update(module for path, module in late.named_modules() if path in paths)
         return tuple(name for name, module in modules.items() if module in self._kept)
 
@@ -129,22 +155,15 @@ class ScriptPrecision(Precision):
         """Other tensors that get a gradient, such as the input of an adversarial attack."""
         if site in self._sites_without_strays:
             return []
-        nodes, unvisited = set(), [loss.grad_fn]
-        while unvisited:
-            if (node := unvisited.pop()) is not None and node not in nodes:
-                nodes.add(node)
-                unvisited += [parent for parent, _ in node.next_functions]
-        leaves = {node.variable for node in nodes if hasattr(node, "variable")}
-        if not (strays := list(leaves - set(self._weights))):
+        if not (strays := list(leaves_of(loss) - set(self._weights))):
             self._sites_without_strays.add(site)
         return strays
 
 
-def _kind_of(model: nn.Module) -> object:
-    """torch's own classes, such as Sequential, say nothing by themselves."""
-    if not type(model).__module__.startswith("torch."):
-        return type(model)
-    return type(model), tuple(name for name, _ in model.named_parameters())
+def _blank(gradient: Tensor) -> None:
+    values = gradient._values() if gradient.is_sparse else gradient.detach()
+    if not values.isfinite().all():
+        values.fill_(_NEGLIGIBLE)
 
 
 def _updates_so_far(optimizer: Optimizer) -> int:

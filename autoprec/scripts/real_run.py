@@ -21,6 +21,7 @@ from autoprec.hardware.cpu import describe_cpu
 from autoprec.scripts.compiling import keep_compiling
 from autoprec.scripts.discovery import unwrapped
 from autoprec.scripts.hooks import Backward, Hooks
+from autoprec.scripts.layout import Handling
 from autoprec.training import ranks
 
 _SAVED_CALLS = 16
@@ -32,7 +33,16 @@ def start() -> None:
 
 class RealRun(Hooks):
     def __init__(self, settings: RunSettings) -> None:
-        super().__init__(settings.recipe, settings.guard)
+        super().__init__(
+            settings.recipe,
+            settings.guard,
+            compared=settings.calls,
+            trial_steps=settings.trial_steps,
+        )
+        self.calls.on_uncompared = lambda line: self._tell_once(
+            f"no trial compared the call at {line} with fp32, so it trains as it is written."
+        )
+        self._told: set[str] = set()
         self._settings = settings
         self._names: dict[int, str] = {}
         self._calls: deque[dict[str, Any]] = deque(maxlen=_SAVED_CALLS)
@@ -44,6 +54,7 @@ class RealRun(Hooks):
     def install(self) -> None:
         super().install()
         keep_compiling(self)
+        self.watch_weight_reads()
 
     def install_recipe(self) -> None:
         super().install_recipe()
@@ -56,15 +67,21 @@ class RealRun(Hooks):
         if self._emulation:
             self._emulation.enter_context(cuda_numerics(half=True, tf32=False))
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        guard = None if torch._C._is_tracing() else self.precision.guard
+    def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
+        is_part_of_a_step = how.call and (how.call.gradients or not how.left_alone)
+        guard = None if torch._C._is_tracing() or not is_part_of_a_step else self.precision.guard
         if guard and (name := self._names.get(id(unwrapped(module)))) is not None:
             self._calls.append({"module": name, "args": args, "kwargs": kwargs})
         with guard.forward() if guard else nullcontext():
-            return super().call(module, args, kwargs)
+            return super().call(module, args, kwargs, how)
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
-        if self.precision.guard:
+        if not self.models.optimizers:
+            self._tell_once(
+                "no torch optimizer updates these weights, so an update could not be skipped. "
+                "The script trains without the recipe."
+            )
+        elif self.precision.guard:
             self.precision.guard.remember_batch(list(self._calls))
             self._calls.clear()
         super().backward(loss, backward)
@@ -84,6 +101,11 @@ class RealRun(Hooks):
         with Patches() as patches:
             patches.set(self, "replaying", True)
             return update()
+
+    def _tell_once(self, news: str) -> None:
+        if news not in self._told and ranks.rank() == 0:
+            self._told.add(news)
+            _tell(news)
 
     def _needs_emulation(self) -> bool:
         """To try out a GPU's recipe on a CPU whose own half kernels are twenty times slower."""

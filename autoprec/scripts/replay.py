@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autoprec.core.recipe import Recipe
 from autoprec.emulation.patching import Patches
 from autoprec.instruments.ops import tensors_of
 from autoprec.scripts.graph import Constant, Node, Output, Results, Source, nodes_behind
 from autoprec.scripts.hooks import Hooks
+from autoprec.scripts.layout import Handling, ScriptLayout
 from autoprec.training.layout import Layout
+from autoprec.training.own_form import in_own_form
 from autoprec.training.precision import Precision
 from autoprec.trials.step import StepKind
 from autoprec.workload.batches import batch_size, copy_to, listed_samples
@@ -31,12 +34,14 @@ class ScriptStep:
     precision: Precision
     kind: StepKind
     outputs: Sequence[Output]
-    """The loss. Where there is none to replay, models' results, whose means stand in for it."""
+    """The loss. Where there is none to replay, models' results."""
     is_loss: bool
     position: int | None
     report_passes: Callable[[int], None]
     frozen: frozenset[Tensor] = frozenset()
     """The weights that took no gradient at the time."""
+    cotangents: dict[Output, Tensor] = field(default_factory=dict)
+    """The gradients that the loss gave those results. Without them, their means stand in for it."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -69,20 +74,29 @@ class ScriptStep:
                 value: Tensor = given[source]
                 device = source.value.device
                 return value if value.device == device else value.to(device)
-            return source if isinstance(source, Tensor) else results[source.node][source.key]
+            if isinstance(source, Tensor):  # the script reads a weight, and gets it as its own
+                return in_own_form(source)
+            return results[source.node][source.key]
 
         for weight in self._weights:
             if weight.requires_grad == (weight in self.frozen):
                 weight.requires_grad_(not weight.requires_grad)
         # It stays for the backward pass, in which checkpointing calls modules again.
-        self.hooks.borrowed = layout or self.precision.layout
+        layout = layout or self.precision.layout
+        if not isinstance(layout, ScriptLayout):  # strict fp32, which has cast every weight
+            layout = ScriptLayout(Recipe(), self.hooks.models)
+        self.hooks.borrowed = layout
         wants_gradients = torch.is_grad_enabled() or self._takes_a_gradient
         with calling("the script's forward pass"):
             for node in self.nodes:
                 with torch.set_grad_enabled(node.with_gradients and wants_gradients):
-                    results[node] = node.run(value_of, self.precision.layout.device)
+                    self.hooks.replayed = node.handling
+                    results[node] = node.run(value_of, layout.device)
         if self.is_loss:
             return value_of(self.outputs[0]).reshape(())
+        if self.cotangents:
+            products = (value_of(output) * found for output, found in self.cotangents.items())
+            return torch.stack([product.real.float().sum() for product in products]).sum()
         returned = (
             t for node, _ in self.outputs for k, t in results[node].items() if type(k) is int
         )
@@ -127,6 +141,8 @@ def set_aside(hooks: Hooks) -> Iterator[None]:
         patches = undo.enter_context(Patches())
         patches.set(hooks, "replaying", True)
         patches.set(hooks, "borrowed", None)
+        patches.set(hooks, "replayed", Handling())
+        patches.set(hooks, "_outermost", hooks._outermost.copy())
         # The other ranks are not replaying the same thing, so none may be waited for.
         patches.set(torch.distributed, "is_initialized", lambda: False)
         yield

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.emulation.patching import Function, Patches
 from autoprec.scripts.graph import Constant, Node, Output, Source, collecting, written_by
+from autoprec.scripts.provenance import Provenance
 from autoprec.workload.batches import map_tensors, tensors_in
 from autoprec.workload.randomness import RandomState
 from autoprec.workload.user_code import origin_of
@@ -27,6 +29,9 @@ class Tape(overrides.TorchFunctionMode):
         super().__init__()
         self.device = torch.device("cpu")
         self.is_on = True
+        self.provenance: Provenance | None = None
+        self.on_gradient: Callable[[Output, Tensor], None] | None = None
+        """Told of each gradient that reaches a result of a model."""
         self._is_weight, self._is_ready = is_weight, is_ready
         self._period = 0
         self._failure: tuple[Exception, Node] | None = None
@@ -43,8 +48,9 @@ class Tape(overrides.TorchFunctionMode):
             return stock.__get__(None, kind)(*args, **kwargs)
 
         patches.set(torch.autograd.Function, "apply", classmethod(self._as_one_node(apply)))
-        scripted = torch.jit.ScriptFunction
-        patches.set(scripted, "__call__", self._as_one_node(scripted.__call__))
+        for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
+            patches.set(scripted, "__call__", self._as_one_node(scripted.__call__))
+        patches.set(Tensor, "as_subclass", self._as_one_node(Tensor.as_subclass))
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def origin(self, tensor: Tensor) -> Output | None:
@@ -105,6 +111,8 @@ class Tape(overrides.TorchFunctionMode):
             if not self._is_weight(tensor):
                 forgotten = is_stale and not tensor.requires_grad  # as a detached state is
                 self._origins[tensor] = None if forgotten else Output(node, key)
+            if node.modes and tensor.grad_fn is not None:
+                tensor.register_hook(partial(self._note_gradient, Output(node, key)))
         if "written" in results and self.origin(results["written"]):
             self._writers[_storage_owner(results["written"])] = node
         return returned
@@ -113,8 +121,15 @@ class Tape(overrides.TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_on = self.is_on and self._is_ready() and not is_transforming()
-        if not (is_on and self._matters(function, args, kwargs)):
+        if not (self.is_on and self._is_ready()) or is_transforming():
+            return function(*args, **kwargs)
+        returned = self._record(function, args, kwargs)
+        if self.provenance:
+            self.provenance.follow(function, args, kwargs, returned)
+        return returned
+
+    def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if not self._matters(function, args, kwargs):
             return function(*args, **kwargs)
         node = self.node_for(function, args, kwargs)
         try:
@@ -132,9 +147,16 @@ class Tape(overrides.TorchFunctionMode):
                 return function(*args, **kwargs)
             with self.paused():
                 node = self.node_for(function, args, kwargs)
-                return self.run(node, args, kwargs, lambda: function(*args, **kwargs))
+                returned = self.run(node, args, kwargs, lambda: function(*args, **kwargs))
+                if self.provenance:
+                    self.provenance.follow(function, args, kwargs, returned)
+                return returned
 
         return recorded
+
+    def _note_gradient(self, output: Output, gradient: Tensor) -> None:
+        if self.on_gradient:
+            self.on_gradient(output, gradient)
 
     def _matters(self, function: Any, args: Any, kwargs: Any) -> bool:
         attribute = getattr(getattr(function, "__self__", None), "__name__", None)

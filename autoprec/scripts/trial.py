@@ -1,8 +1,8 @@
 """A trial of a script. The script drives, and each of its calls is reported to the recorder."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -23,9 +23,12 @@ from autoprec.emulation.randomness import paired_randomness, without_fused_dropo
 from autoprec.scripts.capture import Capture, Pass, ScriptFailed, raise_
 from autoprec.scripts.comparison import Comparison
 from autoprec.scripts.evaluation import CallWatcher
+from autoprec.scripts.layout import Handling
 from autoprec.scripts.link import Link
-from autoprec.scripts.objective import Objective
+from autoprec.scripts.losses import Losses
+from autoprec.scripts.provenance import Provenance
 from autoprec.scripts.replay import ScriptStep
+from autoprec.scripts.scoring import Scoring
 from autoprec.scripts.warm_up import WarmUp
 from autoprec.training import ranks
 from autoprec.training.scaler import decide_step
@@ -44,11 +47,17 @@ class ScriptTrial(Capture):
     def __init__(self, link: Link, plan: Plan) -> None:
         warmup = min(plan.recipe.warmup_steps, link.request.setup.method.steps // 3)
         super().__init__(
-            link, plan.recipe.replace(warmup_steps=warmup), plan.seed, strict=plan.strict
+            link,
+            plan.recipe.replace(warmup_steps=warmup),
+            plan.seed,
+            strict=plan.strict,
+            compared=plan.calls,
         )
         self._plan, self._method = plan, link.request.setup.method
         self._parts: tuple[RunRecorder, CallWatcher, Comparison] | None = None
-        self._objective = Objective(self.models)
+        self._losses = Losses(self.models)
+        self._scoring = Scoring(self._method, lambda: (self.steps, self.passes))
+        self._tape.provenance = Provenance()
         self._warm_ups: dict[Optimizer, WarmUp] = {}
         self._this_step: list[ScriptStep] = []
         self._pending: list[Pass] = []
@@ -59,10 +68,12 @@ class ScriptTrial(Capture):
         self._fingerprint = ""
         self._length = plan.steps
         self._longest_loader = 0
-        self._has_evaluated = False
+        self._is_measured = False
 
     def install(self) -> None:
         self.patches.wrap(DataLoader, "__iter__", self._measuring_epochs)
+        if self._plan.seeks_metrics:
+            self._scoring.install(self.patches)
         super().install()
 
     def install_recipe(self) -> None:
@@ -84,20 +95,27 @@ class ScriptTrial(Capture):
         if self._parts and not has_lazy_weights(self.models):
             self._parts[0].follow_model()
 
+    def on_any_call(self, module: nn.Module, how: Handling, arguments: Any) -> None:
+        if how.call:
+            self._losses.note_call(how.call, module)
+            if self.steps and self._losses.is_evaluation(how.call):
+                self._scoring.note_evaluation(how, arguments)
+
     def on_call(self, step: ScriptStep, call: Callable[[], Any]) -> Any:
-        if has_lazy_weights(self.models):
+        # Before there is an optimizer, a call is a dummy pass or a look at the untrained model.
+        if has_lazy_weights(self.models) or not self.models.optimizers:
             return call()
         _, watcher, comparison = self._start()
-        self._objective.note_call(step)
-        comparison.before_call(step)
         if step.kind is StepKind.TRAINING:
             self._begin_step()
-        if self.steps and not self._has_evaluated:
-            self._has_evaluated = self._objective.is_evaluation(step)
+        comparison.before_call()
         return watcher.watch(step, call)
 
     def on_backward(self, found: Pass, backward: Callable[[], None]) -> None:
-        recorder, watcher, _ = self._start()
+        recorder, watcher, comparison = self._start()
+        if self._is_measured and self._scoring.is_over() and self.link.rank == 0:
+            raise _Finished
+        self._scoring.note_pass()
         self._begin_step()
         self._this_step.append(found.step)
         self._pending.append(found)
@@ -107,20 +125,20 @@ class ScriptTrial(Capture):
             recorder.recent_steps.appendleft(found.step)
         batch = (constant.value for constant in found.step.constants if not constant.is_derived)
         self._fingerprint = fingerprint_of(batch, self._fingerprint)
-        self._objective.note_pass(found.step, found.loss)
         if not math.isfinite(found.loss):
             recorder.current_steps = [found.step]
             recorder.require_finite_loss(found.loss)
         watcher.judge()
-        with recorder.backward():
+        redoes = not self._plan.soak and found.step.is_loss
+        redone = self._redone_after_overflow(recorder, found.step) if redoes else nullcontext()
+        with redone, recorder.backward():
             backward()
-        if not self._plan.soak:
-            self._redo_after_overflow(recorder)
+        if not self._is_measured:
+            self._losses.note_pass(found, self.steps, comparison.after_pass(found))
 
     def on_update(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         recorder, _, comparison = self._start()
         self._begin_step()
-        self._objective.note_update(optimizer, after_backward=bool(self._pending))
         self._loss += sum(found.loss for found in self._pending)
         comparison.before_update(self._pending)
         self._pending = []
@@ -130,16 +148,27 @@ class ScriptTrial(Capture):
             if recorder.should_update():
                 with recorder.update():
                     self.precision.update(update)
+                comparison.after_update(optimizer)
 
     def on_step_end(self) -> None:
         recorder, _, comparison = self._start()
+        if self._is_measured:  # on the way to an evaluation
+            return
         recorder.end_step(self._loss)
         self._loss = 0.0
         if self.steps in (1, self._length):
             recorder.require_finite_state()
         self._note_so_far(recorder)
-        comparison.after_step(judges=self.link.rank == 0)
-        if self.steps >= self._length and self.link.rank == 0 and not self._soaks_longer(recorder):
+        is_first_rank = self.link.rank == 0
+        comparison.after_step(judges=is_first_rank)
+        if self.steps < self._length:
+            return
+        if self._plan.seeks_metrics and self._scoring.begin_overtime():
+            if is_first_rank:
+                with self.aside():
+                    self._measure_last(recorder, comparison)
+            self._is_measured = True
+        elif is_first_rank and not self._soaks_longer(recorder):
             raise _Finished
 
     def conclude(self, error: BaseException | None) -> NoReturn:
@@ -155,6 +184,9 @@ class ScriptTrial(Capture):
         recorder, watcher, comparison = self._parts
         with self.aside():
             self._note_so_far(recorder)
+            recorder.note(
+                left_alone=self._losses.left_alone, **self._scoring.results(error is None)
+            )
             with recorder.recording():
                 self._finish(error)
             self._note_so_far(recorder)
@@ -174,6 +206,8 @@ class ScriptTrial(Capture):
 
     def _finish(self, error: BaseException | None) -> None:
         recorder, watcher, comparison = self._start()
+        if isinstance(error, ScriptFailed) and self._scoring.may_have_provoked(error.error):
+            error = None
         if isinstance(error, ScriptFailed):
             watcher.judge(has_failed=True)
             if calls := self.calls_behind(error.error):
@@ -184,12 +218,17 @@ class ScriptTrial(Capture):
         if not self.steps:
             raise self.no_update()
         watcher.judge()
+        if not self._is_measured:
+            self._measure_last(recorder, comparison)
+
+    def _measure_last(self, recorder: RunRecorder, comparison: Comparison) -> None:
         recorder.step_number = self.steps
         recorder.last_training_steps = self._this_step or list(recorder.recent_steps)
         if self._plan.soak:
             recorder.end_soak()
         else:
             comparison.finish()
+        self._is_measured = True
 
     def _start(self) -> tuple[RunRecorder, CallWatcher, Comparison]:
         if self._parts is None:
@@ -211,22 +250,24 @@ class ScriptTrial(Capture):
     def _after_first_update(self, precision: Any) -> None:
         self._lost_moment = self._lost_moment or lost_second_moment(precision)
 
-    def _redo_after_overflow(self, recorder: RunRecorder) -> None:
-        """The reference trains on this batch, so a fair comparison must as well."""
-        precision, steps = self.precision, [found.step for found in self._pending]
-        scaler = precision.scaler
-        if not (scaler and scaler.settings.dynamic and all(step.is_loss for step in steps)):
+    @contextmanager
+    def _redone_after_overflow(self, recorder: RunRecorder, step: ScriptStep) -> Iterator[None]:
+        """Around a backward pass. The reference trains on it, so a fair comparison must as well."""
+        precision, scaler = self.precision, self.precision.scaler
+        if not (scaler and scaler.settings.dynamic):
+            yield
             return
+        weights = self.models.named_parameters()
+        earlier = {name: w.grad.to_dense().clone() for name, w in weights if w.grad is not None}
+        yield
         overflowed = precision.overflowed()
         while overflowed:
             recorder.record_skip(decide_step(scaler, math.inf, None))
             with self.aside():
-                found = None
-                for step in steps:  # they add up
-                    found = gradients_of(step, None, scaler.scale)
+                found = gradients_of(step, None, scaler.scale)
             failed = torch.tensor(float(found is None), device=precision.layout.device)
             if not (overflowed := bool(ranks.mean(failed))) and found is not None:
-                precision.set_gradients(found)
+                precision.set_gradients(found, earlier)
                 recorder.settles_scale()
 
     def _soaks_longer(self, recorder: RunRecorder) -> bool:
@@ -238,12 +279,18 @@ class ScriptTrial(Capture):
         epoch = math.ceil(self._longest_loader * self.steps / self.passes)
         if growing or any(warm_up.is_rising for warm_up in self._warm_ups.values()):
             self._length = min(2 * self._length, longest)
-        elif not self._has_evaluated and self.steps <= epoch < longest:
+        elif not self._scoring.has_evaluated and self.steps <= epoch < longest:
             self._length = epoch + 1
         return self._length > self.steps
 
     def _note_so_far(self, recorder: RunRecorder) -> None:
-        recorder.note(fingerprint=self._fingerprint, objective=self._objective.kind)
+        recorder.note(moving_target=self._losses.has_moving_target)
+        if not self._is_measured:
+            recorder.note(
+                fingerprint=self._fingerprint,
+                curves=self._losses.curves,
+                calls=tuple(self._losses.compared),
+            )
 
     def _note_limits(self, recorder: RunRecorder, watcher: CallWatcher, *, has_ended: bool) -> None:
         warm_ups = self._warm_ups.values()
@@ -254,7 +301,8 @@ class ScriptTrial(Capture):
                 "trial asks for, and was judged on those."
             )
         remarks = [*(warm_up.remark for warm_up in warm_ups), *sorted(watcher.remarks)]
-        if not self._has_evaluated:
+        remarks += self._scoring.remarks
+        if self._plan.soak and not self._scoring.has_evaluated:
             remarks.append(
                 f"The script did not evaluate between steps 1 and {self.steps:,}, so its "
                 "evaluation was not watched there."

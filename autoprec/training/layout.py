@@ -119,10 +119,6 @@ class Layout:
             stack.enter_context(left_alone(self.model))
             yield
 
-    def keeps(self, module: nn.Module) -> bool:
-        """Whether the module runs in fp32."""
-        return module in self._kept
-
     def cast(self, batch: Any) -> Any:
         """The batch with its floating-point tensors in the dtype of the weights."""
         return cast_floats(batch, self.storage_dtype)
@@ -172,7 +168,7 @@ class Layout:
             if module not in self._kept or is_container:
                 for child in module.children():
                     yield from search(child)
-            elif not (self.mode.half_weights and type(module) in BATCH_NORMS):
+            elif self.mode.autocasts or type(module) not in BATCH_NORMS:
                 yield module
 
         return iter(dict.fromkeys(search(self.model)) if self.mode.half else ())

@@ -60,10 +60,16 @@ def in_own_form(weight: Tensor, values: Tensor | None = None) -> Tensor:
 @contextmanager
 def left_alone(model: nn.Module) -> Iterator[None]:
     """In this block, the model computes as it would under no recipe."""
+    with standing_aside(), swapped(model, in_own_form), _whole_buffers(model):
+        yield
+
+
+@contextmanager
+def standing_aside() -> Iterator[None]:
+    """As `left_alone`, where the recipe has changed no weight."""
     before, scope.left_alone = scope.left_alone, True
     try:
-        with swapped(model, in_own_form), _whole_buffers(model):
-            yield
+        yield
     finally:
         scope.left_alone = before
 

@@ -127,6 +127,8 @@ class Precision:
         # A plateau scheduler needs a validation result, so stepping it stays with the caller.
         self._scheduler = None if isinstance(scheduler, ReduceLROnPlateau) else scheduler
         self.accumulate = accumulate
+        self.batch_share = 1.0
+        """How much of each batch a trial trains on."""
         self._losses: list[Tensor] = []
         self._weights: list[Tensor] = list(layout.model.parameters())
         self._unscaled = self._in_a_block = self._trains_in_eval_mode = False
@@ -142,6 +144,11 @@ class Precision:
     @property
     def loss_scale(self) -> float:
         return self.scaler.scale if self.scaler else 1.0
+
+    @property
+    def scale_of_a_pass(self) -> float:
+        """What makes one pass's gradients as small as they are in the real run's mean loss."""
+        return self.loss_scale * self.batch_share / self.accumulate
 
     @contextmanager
     def autocast(self) -> Iterator[None]:

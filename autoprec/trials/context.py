@@ -164,7 +164,10 @@ class WorkerContext:
             scheduler=schedule,
             accumulate=self.method.accumulate,
         )
-        slips = self.workload.data.slips
+        data = self.workload.data
+        if data.samples_kept and data.whole_batch_size:
+            precision.batch_share = data.samples_kept / data.whole_batch_size
+        slips = data.slips
 
         def report(passes: int) -> None:
             # A run that met other batches than its seed first gave is paired with no other run.

@@ -65,9 +65,8 @@ class MovementTracker:
                 moved = (_sample(tensor) - self._initial[name][1]).nan_to_num(0, 0, 0)
                 distances = (*self._distances[name], moved.square().mean().sqrt().item())
                 follows = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-                is_statistic = name in buffers and not is_matrix(tensor)
                 movement[name] = Movement(
-                    tensor.numel(), is_matrix(tensor), distances, follows, is_statistic
+                    tensor.numel(), is_matrix(tensor), distances, follows, name in buffers
                 )
         self._distances = {name: moved.distances for name, moved in movement.items()}
         return movement

@@ -1,5 +1,6 @@
 """What one training run is to do."""
 
+from autoprec.core.calls import Call
 from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
 from autoprec.core.runs import Run
@@ -35,3 +36,7 @@ class Plan(Record):
     prune: bool = False
     """Stop as soon as the verdict is sure to be a failure."""
     control: Control | None = None
+    calls: tuple[Call, ...] | None = None
+    """Those of a script that run under the recipe. None in fp32, which finds out."""
+    seeks_metrics: bool = False
+    """A script goes on to an evaluation after the last step."""

@@ -103,9 +103,7 @@ class Inspect(Task[Profile]):
                 "The batches hold half-precision values. Each mode casts them as it does weights."
             )
         if trial_batch:
-            fp16 = any(mode.compute.needs_scaling for mode in method.precision or Mode)
-            note = describe_trial_batch(model, trial_batch, whole, fp16=fp16)
-            workload.notes["trial batch"] = note
+            workload.notes["trial batch"] = describe_trial_batch(model, trial_batch, whole)
         notes = (
             *workload.notes.values(),
             *(approximations(model) if context.setup.emulated else ()),

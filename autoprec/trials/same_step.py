@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import median
 
 import torch
@@ -16,7 +16,9 @@ from autoprec.core.runs import Distance, SameStep
 from autoprec.training.layout import Layout
 from autoprec.training.precision import Precision
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
+from autoprec.trials.sensitivity import sensitive_modules, weights_outside
 from autoprec.trials.step import ReplayableStep, StepKind, backward, strict_fp32
+from autoprec.trials.unrounded import unrounded
 
 Gradients = dict[str, Tensor]
 # By parameter name, with None for the whole gradient.
@@ -32,16 +34,16 @@ def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep 
 
     None if fp32 has no finite gradient, or none but zero, to compare with.
     """
-    state, batches, found = ModelState(steps[0].precision.model), [], None
+    test, batches, found = _Test(steps[0].precision), [], None
     try:
         for index, step in enumerate(steps):
-            if distances := _distances(step, state, seed=number + index):
+            if distances := test.distances(step, seed=number + index):
                 batches.append(distances)
-                found = _summary(batches, number)
+                found = _summary(batches, number).replace(sensitive=test.sensitive or ())
                 if len(batches) == 1 and not gradients(found).missed:
                     break
     finally:
-        state.restore()
+        test.state.restore()
     return found
 
 
@@ -65,45 +67,71 @@ def is_cache_stale(step: ReplayableStep) -> bool:
     return difference > 0 and difference > _BEYOND_NOISE * abs(loss(plain) - uncached)
 
 
-def _distances(step: ReplayableStep, state: ModelState, seed: int) -> Distances | None:
-    with strict_fp32(step.precision.model) as layout:
-        true = gradients_of(step, layout, 1.0)
-    state.restore()
-    if not true or not any(gradient.any() for gradient in true.values()):
-        return None
-    if (own := _errors(_own_gradients(step, state), true)) is None:
-        return None
-    norms = {name: _norm(gradient) for name, gradient in true.items()}
-    sizes = _sizes(step.precision, true, norms)
-    judged = [None, *(name for name in true if norms[name])]
-    distances = {name: Distance(own[name] / sizes[name]) for name in judged}
-    if not gradients(_summary([distances], 0)).missed:
-        return distances
+class _Test:
+    def __init__(self, precision: Precision) -> None:
+        self.state = ModelState(precision.model)
+        self.sensitive: tuple[str, ...] | None = None
+        """None until they have been looked for."""
+        self._precision, self._model = precision, precision.model
 
-    with strict_fp32(step.precision.model) as layout:
-        disturb(step.precision.model.parameters(), step.precision.recipe.precision.rounding, seed)
-        disturb((layer.weight for layer in step.precision.layout.fp8_layers), FP8.rounding, seed)
-        control = _errors(gradients_of(step, layout, 1.0), true)
-    state.restore()
-    if control is None:
+    def distances(self, step: ReplayableStep, seed: int) -> Distances | None:
+        true = self._in_fp32(step)
+        if not true or not any(gradient.any() for gradient in true.values()):
+            return None
+        if (own := _errors(self._under_the_recipe(step), true)) is None:
+            return None
+        norms = {name: _norm(gradient) for name, gradient in true.items()}
+        sizes = _sizes(self._precision, true, norms)
+        judged = [None, *(name for name in true if norms[name])]
+        distances = {name: Distance(own[name] / sizes[name]) for name in judged}
+        if not gradients(_summary([distances], 0)).missed:
+            return distances
+        if (control := self._control(step, seed, true, sizes[None])) is None:
+            return None
+        return {
+            name: distance._replace(control=control[name] / sizes[name])
+            for name, distance in distances.items()
+            if name is None or control[name] < LIMITS.blind_distance * norms[name]
+        }
+
+    def _control(
+        self, step: ReplayableStep, seed: int, true: Gradients, size: float
+    ) -> Norms | None:
+        """fp32's errors from disturbed weights, as far as no recipe could avoid them."""
+
+        def errors_from(weights: Collection[Tensor]) -> Norms | None:
+            return _errors(self._in_fp32(step, weights, seed), true)
+
+        def total_from(weights: Collection[Tensor]) -> float:
+            return errors[None] if (errors := errors_from(weights)) else math.inf
+
+        control = errors_from(weights_outside(self._model, self.sensitive or ()))
+        if control and self.sensitive is None and control[None] > LIMITS.coarse_distance * size:
+            self.sensitive = sensitive_modules(self._model, control[None], total_from)
+            if self.sensitive:
+                return errors_from(weights_outside(self._model, self.sensitive))
+        return control
+
+    def _in_fp32(
+        self, step: ReplayableStep, disturbed: Collection[Tensor] = (), seed: int = 0
+    ) -> Gradients | None:
+        in_fp8 = (layer.weight for layer in self._precision.layout.fp8_layers)
+        with unrounded(self._model, weights=False), strict_fp32(self._model) as layout:
+            weights = (weight for weight in self._model.parameters() if weight in disturbed)
+            disturb(weights, self._precision.recipe.precision.rounding, seed)
+            disturb((weight for weight in in_fp8 if weight in disturbed), FP8.rounding, seed)
+            found = gradients_of(step, layout, 1.0)
+        self.state.restore()
+        return found
+
+    def _under_the_recipe(self, step: ReplayableStep) -> Gradients | None:
+        """As in training, where an overflow lowers the scale."""
+        for factor in _LOWER_SCALES if self._precision.scaler else (1.0,):
+            found = gradients_of(step, None, factor * self._precision.scale_of_a_pass)
+            self.state.restore()
+            if found is not None:
+                return found
         return None
-    return {
-        name: distance._replace(control=control[name] / sizes[name])
-        for name, distance in distances.items()
-        if name is None or control[name] < LIMITS.blind_distance * norms[name]
-    }
-
-
-def _own_gradients(step: ReplayableStep, state: ModelState) -> Gradients | None:
-    """As in training, where accumulation divides the loss and an overflow lowers the scale."""
-    precision = step.precision
-    scale = precision.loss_scale / precision.accumulate
-    for factor in _LOWER_SCALES if precision.scaler else (1.0,):
-        found = gradients_of(step, None, factor * scale)
-        state.restore()
-        if found is not None:
-            return found
-    return None
 
 
 def gradients_of(step: ReplayableStep, layout: Layout | None, scale: float) -> Gradients | None:

@@ -22,14 +22,10 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
-def describe_trial_batch(model: nn.Module, samples: int, whole: int, *, fp16: bool) -> str:
-    underflow = (
-        f" Under a mean loss the whole batch gives each sample gradients {whole / samples:.3g} "
-        "times smaller, so their underflow in fp16 was not tested."
-    )
+def describe_trial_batch(model: nn.Module, samples: int, whole: int) -> str:
     statistics = ", and batch norm sees other statistics" if has_batch_norm(model) else ""
     return (
         f"The numerics were tested on the first {samples:,} of each batch's {whole:,} samples, to "
-        f"spare the CPU; speed and memory are estimated for all {whole:,}.{underflow * fp16} "
+        f"spare the CPU; speed, memory and underflow are for all {whole:,}. "
         f"Fewer samples were seen{statistics}. `--trial-batch {whole}` tests whole batches."
     )

@@ -25,10 +25,10 @@ def remember_unrounded(model: nn.Module) -> None:
 
 
 @contextmanager
-def unrounded(model: nn.Module) -> Iterator[None]:
+def unrounded(model: nn.Module, *, weights: bool = True) -> Iterator[None]:
     """In this block, each tensor that training has not changed has its fp32 values again."""
     with ExitStack() as undo:
-        for tensor in (*model.parameters(), *model.buffers()):
+        for tensor in (*(model.parameters() if weights else ()), *model.buffers()):
             if (original := _originals.get(tensor)) is None or tensor.dtype == original.dtype:
                 continue
             if torch.equal(original.to(tensor.dtype), tensor.detach().cpu()):

@@ -85,7 +85,7 @@ def _train(executor: Executor) -> dict[str, Any]:
             summary = f"{mode} fails, and the budget ran out before a fix was confirmed."
         return result | {"status": "faulty", "summary": summary}
     if winner and winner.confirmation and proven:
-        summary = f"No fault showed in {mode}.{caveat(winner)}"
+        summary = f"No fault showed in {mode}.{caveat(search, winner)}"
         return result | {"status": "healthy", "summary": summary}
     summary = outcome.doubt(winner) if winner else "The budget ran out before a verdict."
     return result | {"status": "inconclusive", "summary": summary}

@@ -26,7 +26,6 @@ _WHAT_TO_CHANGE = {
     Doubt.NO_LEARNING: "Raise --steps, change the learning rate, or use an earlier checkpoint.",
     Doubt.NOT_REPEATABLE: "Two runs on one seed got different weights or batches: draw from the "
     "global generators of torch, numpy or random, or seed your own.",
-    Doubt.ADVERSARIAL: "Tune from a later checkpoint, where the gradients are less noisy.",
     Doubt.SELF_MADE: "Tune from a later checkpoint, where the gradients are less noisy.",
     Doubt.NO_REFERENCE: "The batch cannot be split to fit; tune with a smaller one.",
 }
@@ -39,7 +38,7 @@ def named(recipe: Recipe, start: Recipe) -> str:
 
 def recommendation(search: Search, winner: Candidate) -> str:
     parts = (_recommendation, _against_today, _left_to_the_card)
-    return "".join(part(search, winner) for part in parts) + shown.caveat(winner)
+    return "".join(part(search, winner) for part in parts) + shown.caveat(search, winner)
 
 
 def _left_to_the_card(search: Search, winner: Candidate) -> str:
@@ -90,7 +89,7 @@ def _recommendation(search: Search, winner: Candidate) -> str:
     reference = winner.confirmation.pair.reference
     if winner.is_plain_fp32:
         text = f"Stay with {recipe}: {_why_fp32(search, performance)}."
-        if not (learns(reference) or has_converged(reference) or reference.objective != "fixed"):
+        if not (learns(reference) or has_converged(reference) or reference.moving_target):
             text += " But fp32 hardly learns in these trials, so `check` cannot guard its learning."
         return text
     fp32 = search.candidates[0].performance
@@ -251,11 +250,15 @@ def notes(search: Search) -> tuple[str, ...]:
             f"The weights are stored in {search.winner.mode.weights}. If you keep a moving average "
             "of them, keep it in fp32: in 16 bits its small steps round away, and it hardly moves."
         )
+    if search.winner and search.winner.confirmation and not search.winner.is_plain_fp32:
+        found.append(shown.not_compared(search, search.winner.confirmation.pair.reference))
+    if search.winner and search.winner.confirmation:
+        found += search.winner.confirmation.pair.reference.remarks
     if search.winner and search.winner.soak:
         found += search.winner.soak.remarks
     if search.winner and search.winner.performance:
         found += _performance_notes(search, search.winner.performance, fp32)
-    return tuple(found)
+    return tuple(dict.fromkeys(found))
 
 
 def _batch(cost: Performance) -> str:

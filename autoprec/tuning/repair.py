@@ -132,10 +132,11 @@ class CandidateTrials:
         candidate.in_trials = confirmation.recipe.switched(*candidate.deferred, on=False)
 
         tester.steps_ahead = 0
-        if _has_failed(soak := tester.soak(candidate.recipe)):
-            plain_soak = tester.soak(candidate.in_trials) if candidate.deferred else soak
+        soaked = partial(tester.soak, calls=confirmation.pair.reference.calls)
+        if _has_failed(soak := soaked(candidate.recipe)):
+            plain_soak = soaked(candidate.in_trials) if candidate.deferred else soak
             if not _has_failed(plain_soak):
-                lost = self._culprits(candidate, lambda recipe: _has_failed(tester.soak(recipe)))
+                lost = self._culprits(candidate, lambda recipe: _has_failed(soaked(recipe)))
                 self._lose(candidate, lost, soak, _summary(soak))
                 return
             if plain_soak.diagnosis and plain_soak.diagnosis.is_divergence:

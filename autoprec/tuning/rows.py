@@ -33,8 +33,19 @@ def _row(search: Search, candidate: Candidate) -> CandidateRow:
         recipe=None if candidate.exclusion is Exclusion.UNAVAILABLE else recipe,
         performance=candidate.performance,
         **(figures_of(result.verdict) if result else {}),
+        metrics=_metrics(search, candidate),
         headroom=min(filter(None, (run.headroom for run in runs)), default=None),
     )
+
+
+def _metrics(search: Search, candidate: Candidate) -> dict[str, float | None]:
+    """Plain fp32's are those of the run that the winner, or else any other, was paired with."""
+    result = candidate.confirmation or candidate.trial
+    run = result and result.run
+    if run is None and candidate.is_plain_fp32:
+        others = (c.confirmation or c.trial for c in (search.winner, *search.candidates) if c)
+        run = next((other.pair.reference for other in others if other), None)
+    return {metric.name: metric.value for metric in run.metrics} if run else {}
 
 
 def _fate(search: Search, candidate: Candidate) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from autoprec.core.findings import Finding
 from autoprec.evaluation.tester import RecipeTester, ReferenceFailure, SeedFor
 from autoprec.execution.executor import Executor
 from autoprec.tuning.candidate import Candidate, State
+from autoprec.tuning.metrics import require_metrics
 from autoprec.tuning.ranking import Ranking
 from autoprec.tuning.reference import stabilise
 from autoprec.tuning.repair import CandidateTrials
@@ -46,7 +47,7 @@ class Search:
         while not self.hopeless:
             try:
                 # Train fp32, and find what a step of each candidate costs.
-                tester.reference_run(seed)
+                require_metrics(self.executor.method, tester.reference_run(seed))
                 ranking.rank()
                 worth_trying, to_explore = ranking.worth_trying(), self.executor.method.trials
                 trials = CandidateTrials(tester, self._open_study())

@@ -1,7 +1,8 @@
 """What the trials did and did not show for a recipe, in words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from autoprec.core.learning import has_converged
 from autoprec.core.limits import LIMITS
@@ -11,7 +12,10 @@ from autoprec.core.verdict import Doubt, same_step_speaks
 from autoprec.core.wording import counted, percent, times
 from autoprec.evaluation.tester import RecipeResult
 from autoprec.tuning.candidate import Candidate
+from autoprec.tuning.metrics import unread_metrics
 from autoprec.tuning.search import Search
+
+_MOST_NAMES = 4
 
 
 def what_was_shown(search: Search, winner: Candidate) -> tuple[str, ...]:
@@ -39,16 +43,50 @@ def what_was_shown(search: Search, winner: Candidate) -> tuple[str, ...]:
             confirmation, executor.method.tolerance, "training" if executor.script else "validation"
         ),
         *_metric(confirmation),
+        *_reported(confirmation),
         f"Not shown: {'; '.join(unseen)}.",
     )
 
 
-def caveat(winner: Candidate) -> str:
+def caveat(search: Search, winner: Candidate) -> str:
     """Sentences for the summary: what the pass rests on, and what a script left untested."""
     assert winner.confirmation is not None
     assert winner.soak is not None
     witness = "" if winner.is_plain_fp32 else _only_witness(winner.confirmation)
-    return " ".join([witness, *winner.soak.caveats])
+    unread = unread_metrics(search.executor.method, winner.confirmation.pair.reference)
+    return " ".join([witness, *winner.soak.caveats, *unread])
+
+
+def not_compared(search: Search, reference: Run) -> str:
+    """One line: what runs as it is written, and what no trial has trained."""
+    script = search.executor.script is not None
+    lines = f" (as at {_few(reference.left_alone)})" if reference.left_alone else ""
+    parts = [f"Left as written: evaluation, and any other call outside a training step{lines}."]
+    if not script:
+        parts = ["Left as written under `apply`: every pass outside a training step."]
+    weights = {name: one for name, one in reference.movement.items() if not one.is_buffer}
+    moved = [name for name, one in weights.items() if one.distances[-1]]
+    for frozen, title in ((True, "Frozen in the trials"), (False, "Never reached by a gradient")):
+        idle = [n for n, one in weights.items() if not one.distances[-1] and one.follows == frozen]
+        if modules := _widest_modules(idle, moved):
+            parts.append(f"{title}: {_few(modules)}.")
+    return " ".join(parts)
+
+
+def _widest_modules(weights: list[str], others: list[str]) -> list[str]:
+    """For each weight, the outermost module around it that holds none of the others."""
+
+    def owners(name: str) -> list[str]:
+        return list(accumulate(name.split("."), "{}.{}".format))
+
+    mixed = {owner for name in others for owner in owners(name)}
+    found = (next(o for o in owners(name) if o not in mixed) for name in weights)
+    return list(dict.fromkeys(found))
+
+
+def _few(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _only_witness(confirmation: RecipeResult) -> str:
@@ -64,6 +102,8 @@ def _only_witness(confirmation: RecipeResult) -> str:
 
 def why_no_learning(reference: Run) -> str:
     first, last = reference.losses[0], reference.losses[-1]
+    if reference.curves:
+        return "none of fp32's losses falls steadily"
     if has_converged(reference):
         return "the model has converged"
     if last > first + reference.loss_size:
@@ -113,6 +153,8 @@ def _curve(confirmation: RecipeResult, tolerance: float, kind: str) -> Iterator[
     verdict, (run, reference, controls) = confirmation.verdict, confirmation.pair
     if not verdict.of(Measure.FINAL_LOSS):
         return
+    if reference.curves:
+        yield f"Each of the script's {len(reference.curves)} losses was judged. Below is their sum."
     losses = (
         f"final {kind} loss {run.losses[-1]:.4g} against fp32's {reference.losses[-1]:.4g}, "
         f"from {reference.losses[0]:.4g}"
@@ -153,11 +195,22 @@ def _metric(confirmation: RecipeResult) -> Iterator[str]:
         yield f"That took a .float() at {run.numpy_of_bf16}, since NumPy has no bf16. Add it."
 
 
+def _reported(confirmation: RecipeResult) -> Iterator[str]:
+    compared = {one.metric: one for one in confirmation.verdict.comparisons}
+    for true in confirmation.pair.reference.metrics:
+        if (found := compared.get(true.name)) and (own := confirmation.run.metric_like(true)):
+            scatter = f", given fp32's own scatter of {found.scatter:.2g}" if found.scatter else ""
+            yield (
+                f"After {counted(own.step, 'step')}, {true.name} is {own.value:.4g} against fp32's "
+                f"{true.value:.4g}. It may be worse by {found.limit:.2g}{scatter}."
+            )
+
+
 def _unseen(confirmation: RecipeResult) -> Iterator[str]:
     verdict, (run, reference, _) = confirmation.verdict, confirmation.pair
     if verdict.comparisons and not verdict.gradients:
         yield f"the gradients on the same step ({_why_no_gradients(run)})"
-    if verdict.doubt in (Doubt.NO_LEARNING, Doubt.ADVERSARIAL, Doubt.SELF_MADE):
+    if verdict.doubt in (Doubt.NO_LEARNING, Doubt.SELF_MADE):
         yield "small errors that add up while a model learns"
     if verdict.doubt is Doubt.NOT_REPEATABLE:
         yield "a small gap, since two runs on one seed got different weights or batches"

@@ -193,6 +193,7 @@ def _baseline(
         model=relative(model, folder.path) if isinstance(model, Path) else None,
         script=model.relative_to(folder.path) if isinstance(model, Script) else None,
         recipe=result.recipe,
+        calls=result.curves.reference and result.curves.reference.calls,
         reference=search.tester.reference,
         options=method,
         hardware=result.hardware,
