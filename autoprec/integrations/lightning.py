@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.recipe import RecipeLike, as_recipe
+from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
 from autoprec.training.guard import Guard
 from autoprec.training.layout import Layout
 from autoprec.training.precision import Precision
@@ -26,6 +27,7 @@ __all__ = ["RecipePrecision"]
 class RecipePrecision(plugins.Precision):
     """Trains under a recipe: `Trainer(plugins=[RecipePrecision(recipe)])`.
 
+    Only `training_step` is reduced. Validation, test and prediction run as they were written.
     The names in `keep_fp32` are those of the LightningModule's own `named_modules()`.
     """
 
@@ -54,8 +56,7 @@ class RecipePrecision(plugins.Precision):
         module.to(module.trainer.strategy.root_device)
         self._layout = Layout(self.recipe, unwrap(module))
         self._layout.install()
-        # The model summary runs this input without passing it through convert_input.
-        module.example_input_array = self._layout.cast(module.example_input_array)
+        leave_other_calls_alone(self.recipe, self._layout.model)
         return module
 
     def connect(
@@ -75,15 +76,16 @@ class RecipePrecision(plugins.Precision):
         return model, optimizers, lr_schedulers
 
     def convert_input(self, data: Any) -> Any:
-        caster = self._step or self._layout
-        return caster.cast(data) if caster else data
+        if self._step and cast(LightningModule, self._step.model).trainer.training:
+            return self._step.cast(data)
+        return data
 
     def forward_context(self) -> AbstractContextManager[None]:
-        return self._layout.autocast() if self._layout else nullcontext()
+        return self._layout.left_alone() if self._layout else nullcontext()
 
     def train_step_context(self) -> Any:
         assert self._step
-        return self._step.training()
+        return training_step(self._step)
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         assert self._step

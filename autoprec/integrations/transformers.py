@@ -1,9 +1,7 @@
 """A whole recipe for the transformers Trainer and its subclasses."""
 
-import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
@@ -11,11 +9,11 @@ from transformers import Trainer, TrainingArguments
 from autoprec.core.errors import AutoprecError
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe, RecipeLike, as_recipe
+from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
 from autoprec.training.guard import Guard
 from autoprec.training.layout import Layout
 from autoprec.training.precision import Precision
 from autoprec.training.updater import Updater
-from autoprec.workload.batches import cast_floats
 from autoprec.workload.models import unwrap
 
 __all__ = ["with_recipe"]
@@ -28,7 +26,7 @@ def with_recipe(
 ) -> AnyTrainer:
     """Put a Trainer and its model under a recipe, in place: `with_recipe(trainer, recipe).train()`.
 
-    Leave `fp16` and `bf16` out of the TrainingArguments.
+    Build it with `bf16=False` and `fp16=False`. Evaluation and generation run as they were written.
     """
     recipe = as_recipe(recipe)
     _refuse_conflicts(trainer, recipe)
@@ -53,7 +51,8 @@ class _Run:
         self.recipe, self.guard = recipe, guard
         self.layout = Layout(recipe, unwrap(model))
         self.layout.install()
-        self.saw_forward = False
+        leave_other_calls_alone(recipe, self.layout.model)
+        self.in_training_step = self.saw_forward = False
 
     def begin(self, model: Any, optimizer: Any) -> None:
         while isinstance(optimizer, AcceleratedOptimizer):
@@ -62,6 +61,7 @@ class _Run:
         if unwrap(model) is not self.layout.model:  # `model_init` builds one for each run
             self.layout = Layout(self.recipe, unwrap(model))
         self.layout.install()  # again, since PEFT upcasts the adapters of a checkpoint
+        leave_other_calls_alone(self.recipe, self.layout.model)
         self.precision = Precision(self.recipe, self.layout, optimizer, guard=self.guard)
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -111,22 +111,24 @@ class _UnderRecipe(_Base):  # type: ignore[misc]
         self._run.begin(self.model, self.optimizer)
         return optimizer
 
-    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        training = self.is_in_train and torch.is_grad_enabled()
-        self._run.saw_forward |= training
-        step = self._run.precision if training else self._run.layout
-        with step.autocast():
-            return super().compute_loss(model, step.cast(inputs), *args, **kwargs)
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._run.in_training_step = True
+        try:
+            return super().training_step(*args, **kwargs)
+        finally:
+            self._run.in_training_step = False
 
-    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # `generate` does not pass through compute_loss. Metrics get their labels unrounded.
-        layout = self._run.layout
-        labels = {name: inputs[name] for name in self.label_names if name in inputs}
-        with layout.autocast():
-            outputs = super().prediction_step(
-                model, {**layout.cast(inputs), **labels}, *args, **kwargs
-            )
-        return cast_floats(outputs, torch.float32)
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self._run
+        if not run.in_training_step:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        run.saw_forward = True
+        with training_step(run.precision):
+            return super().compute_loss(model, run.precision.cast(inputs), *args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._run.layout.left_alone():
+            return super().prediction_step(*args, **kwargs)
 
 
 def _refuse_conflicts(trainer: Trainer, recipe: Recipe) -> None:
@@ -141,10 +143,16 @@ def _refuse_conflicts(trainer: Trainer, recipe: Recipe) -> None:
             "FSDP, DeepSpeed and tensor parallelism are not supported: they shard and cast the "
             "weights by their own policy; use one device or DDP"
         )
-    if args.fp16 or args.bf16 or accelerator.mixed_precision != "no":
+    if args.fp16 or args.bf16:
+        name = "fp16" if args.fp16 else "bf16"
         raise AutoprecError(
-            "the recipe sets the precision, so remove fp16 and bf16 from TrainingArguments, and "
-            "mixed_precision from `accelerate launch`"
+            f"the recipe sets the precision, but this Trainer has {name}=True; pass "
+            f"bf16=False, fp16=False to {type(args).__name__} (TRL turns bf16 on by default)"
+        )
+    if accelerator.mixed_precision != "no":
+        raise AutoprecError(
+            f"the recipe sets the precision, but Accelerate is set to {accelerator.mixed_precision}"
+            "; pass --mixed_precision no to `accelerate launch`"
         )
     if args.fp16_full_eval or args.bf16_full_eval:
         raise AutoprecError(
@@ -166,20 +174,14 @@ def _refuse_conflicts(trainer: Trainer, recipe: Recipe) -> None:
 
 
 def _with_one_clip(recipe: Recipe, args: TrainingArguments) -> Recipe:
-    """The Trainer's default of 1.0 gives way to the recipe. Any other value was chosen."""
+    """The Trainer's clipping stays. Only its default of 1.0 gives way to a recipe that clips."""
     own = args.max_grad_norm
-    if not own or own < 0 or own == recipe.clip_norm:
-        return recipe
-    if own == TrainingArguments.max_grad_norm:
-        if recipe.clip_norm is None:
-            warnings.warn(
-                "this recipe does not clip, so the Trainer's default max_grad_norm=1.0 is off. "
-                "To keep it, tune with --clip-norm 1; to silence this, pass max_grad_norm=0",
-                stacklevel=3,
-            )
+    if not own or own < 0:
         return recipe
     if recipe.clip_norm is None:
         return recipe.replace(clip_norm=own)
+    if own in (recipe.clip_norm, TrainingArguments.max_grad_norm):
+        return recipe
     raise AutoprecError(
         f"the recipe clips at {recipe.clip_norm:g}, but max_grad_norm is {own:g}; "
         "remove max_grad_norm"

@@ -13,7 +13,9 @@ lightning = pytest.importorskip("lightning")
 
 from autoprec.integrations.lightning import RecipePrecision  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|has no TF32|LeafSpec)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(num_workers|has no TF32|LeafSpec|predict returned None)"
+)
 
 EVERY_FIELD = {
     "keep_fp32": ["net.4"],
@@ -54,7 +56,7 @@ class Classifier(lightning.LightningModule):
         )
         self.example_input_array = IMAGES[0]
         self.factors, self.losses, self.seen = factors or {}, [], set()
-        self.net[0].register_forward_hook(lambda _, __, y: self.seen.add(y.dtype))
+        self.net[0].register_forward_hook(lambda m, _, y: self.seen.add((m.training, y.dtype)))
 
     def forward(self, images):
         return self.net(images)
@@ -117,7 +119,8 @@ def test_every_mode_with_every_field(mode):
     trainer.fit(model, loader(), loader())
     assert_same(model, plain_loop(recipe))
     assert (len(model.losses), model.scheduler.last_epoch) == (10, 10)
-    assert (model.seen, model.net[4].seen) == ({HALVES[mode.half]}, torch.float32)
+    assert model.seen == {(True, HALVES[mode.half]), (False, torch.float32)}
+    assert model.net[4].seen == torch.float32
     assert trainer.callback_metrics["validation"].isfinite()
 
 
@@ -148,7 +151,40 @@ def test_resuming_equals_an_uninterrupted_run(mode):
 
     fresh = Classifier(seed=2)
     trainer_for(recipe).validate(fresh, loader(), ckpt_path="saved.ckpt", verbose=False)
-    assert fresh.seen == {HALVES[recipe.precision.half]}
+    assert fresh.seen == {(False, torch.float32)}
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "fp16-master", "bf16-true"])
+def test_only_the_training_step_is_reduced(mode):
+    class Sampling(Classifier):
+        def forward(self, images):
+            return self.net[0](images).view(8, -1) if not self.training else self.net(images)
+
+        def training_step(self, batch, index):
+            with torch.no_grad():
+                self.taught = self.net[0](batch[0]).dtype
+            return super().training_step(batch, index)
+
+        def validation_step(self, batch):
+            self.results["step"] = self(batch[0])
+
+        test_step = predict_step = validation_step
+
+        def on_validation_end(self):
+            self.results["hook"] = self(IMAGES[-1])
+
+    model, plain = Sampling(), Sampling().eval()
+    model.results = {}
+    trainer = trainer_for(Recipe(precision=mode, channels_last=True, loss_scale=None))
+    trainer.fit(model, loader(), loader())
+    assert model.taught == HALVES[Mode(mode).half]
+    plain.load_state_dict(model.state_dict())
+    expected = plain(IMAGES[-1])
+    assert torch.equal(model.results.pop("hook"), expected)
+    assert torch.equal(model.results.pop("step"), expected)
+    for stage in (trainer.test, trainer.predict):
+        stage(model, loader())
+        assert torch.equal(model.results.pop("step"), expected)
 
 
 @pytest.mark.parametrize("clip_norm", [None, 0.5])

@@ -1,0 +1,61 @@
+"""Calls that no plugin gets to see, such as a callback's samples or `generate` after training."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.module_tracker import ModuleTracker
+
+from autoprec.core.recipe import Recipe
+from autoprec.training.layout import widened
+from autoprec.training.own_form import is_rounded, left_alone, scope
+from autoprec.training.precision import Precision
+
+_steps: list[None] = []
+_calls: list[tuple[nn.Module, ExitStack]] = []
+_tracker = ModuleTracker()
+
+
+@contextmanager
+def training_step(precision: Precision) -> Iterator[None]:
+    """Every call in this block is reduced, a teacher's included."""
+    _steps.append(None)
+    try:
+        with precision.training():
+            yield
+    finally:
+        _steps.pop()
+
+
+def leave_other_calls_alone(recipe: Recipe, model: nn.Module) -> None:
+    """Outside `training_step`, a call of the model or any part of it runs as it was written."""
+    if not (recipe.precision.half_weights or recipe.channels_last or recipe.fp8):
+        return  # without autocast, it already does
+    for module in model.modules():
+        has_weights = next(module.parameters(), None) is not None
+        if has_weights and _enter not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_enter, prepend=True, with_kwargs=True)
+            module.register_forward_hook(_exit, always_call=True)
+
+
+def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if _steps or scope.left_alone:
+        return None
+    return torch.compiler.disable(_leave_alone)(module, args, kwargs)
+
+
+def _exit(module: nn.Module, args: Any, output: Any) -> None:
+    if _calls and _calls[-1][0] is module:
+        torch.compiler.disable(_calls.pop()[1].close)()
+
+
+def _leave_alone(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if _tracker.is_bw:  # checkpointing repeats a call of the step
+        return None
+    was_rounded = any(map(is_rounded, module.parameters()))
+    stack = ExitStack()
+    stack.enter_context(left_alone(module))
+    _calls.append((module, stack))
+    return widened((args, kwargs)) if was_rounded else None
