@@ -167,7 +167,8 @@ def show(baseline: Path | None, framework: str, as_json: bool) -> int:
 
     baseline = baseline or only_baseline()
     saved = load_baseline(baseline)
-    code = snippet(saved.recipe, framework, from_script=saved.script is not None)
+    today = next((row.precision for row in saved.candidates if row.today), None)
+    code = snippet(saved.recipe, framework, from_script=saved.script is not None, today=today)
     if as_json:
         return _print({"status": "ok", **saved.to_dict(), "code": code})
     source = saved.source(baseline_path(baseline))

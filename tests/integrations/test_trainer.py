@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch._functorch import config as functorch
 from torch.utils.data import DataLoader
 
 import autoprec
 from autoprec import AutoprecError, Guard, GuardWarning, Recipe
 from autoprec.core.modes import Mode
+from autoprec.reporting.snippets import snippet
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -33,8 +35,10 @@ HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: torch.float32}
 def _global_state(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matmul, convolution = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    with torch.random.fork_rng():
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    with torch.random.fork_rng(), functorch.patch(backward_pass_autocast="same_as_forward"):
         yield
+    torch.backends.mha.set_fastpath_enabled(fast_path)
     torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = matmul, convolution
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -126,7 +130,6 @@ def test_every_mode_with_every_field(mode):
     assert_trains_as(trainer, plain_loop(recipe))
     assert trainer.lr_scheduler.last_epoch == 10
     assert 0.5 < trainer.state.log_history[0]["grad_norm"] < 10  # unscaled, and before clipping
-    assert trainer.predict(ROWS[:4]).predictions.dtype == "float32"
     assert (half, kept) == ({HALVES[mode.half]}, {torch.float32})
 
 
@@ -172,7 +175,7 @@ def test_model_init_and_a_second_train_call():
     assert trainer.losses[19] < 0.98 * trainer.losses[9]
 
 
-def test_seq2seq_generation_runs_under_the_recipe():
+def test_seq2seq_training_is_reduced_and_generation_is_not():
     sizes = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, decoder_start_token_id=0)
     model = transformers.T5ForConditionalGeneration(config)
@@ -182,19 +185,112 @@ def test_seq2seq_generation_runs_under_the_recipe():
     half, kept = watch(model.lm_head), watch(model.get_submodule(feed_forward).wo)
     trainer = with_recipe(transformers.Seq2SeqTrainer(model, args, train_dataset=ROWS), recipe)
     assert trainer.predict(ROWS[:4], max_length=4).predictions.dtype == "int64"
+    assert half == {torch.float32}
+    half.clear()
     trainer.train()
     assert isinstance(trainer, transformers.Seq2SeqTrainer)
     assert (half, kept) == ({torch.float16}, {torch.float32})
 
 
-def test_the_default_clip_gives_way_and_a_chosen_one_is_kept():
-    with pytest.warns(UserWarning, match="default max_grad_norm=1.0 is off"):
-        trainer = trainer_for(Recipe(eps=0.01))
-    unclipped = plain_loop(Recipe(eps=0.01))
-    assert_trains_as(trainer, unclipped)
-    assert plain_loop(Recipe(eps=0.01, clip_norm=1.0)) != pytest.approx(unclipped, rel=1e-4)
-    chosen = trainer_for(Recipe(eps=0.01), max_grad_norm=0.1)
-    assert_trains_as(chosen, plain_loop(Recipe(eps=0.01, clip_norm=0.1)))
+@pytest.mark.parametrize(
+    ("own", "recipes", "used"),
+    [(1.0, None, 1.0), (0.1, None, 0.1), (0.0, None, None), (1.0, 5.0, 5.0)],
+)
+def test_the_trainers_clipping_is_kept_and_only_its_default_gives_way(own, recipes, used):
+    recipe = Recipe(precision="fp16-mixed", loss_scale={"init": 64}, eps=0.01)
+    expected = plain_loop(recipe.replace(clip_norm=used))
+    assert_trains_as(trainer_for(recipe.replace(clip_norm=recipes), max_grad_norm=own), expected)
+    other = plain_loop(recipe.replace(clip_norm=None if used == 1 else 1.0))
+    assert other != pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "fp16-master", "bf16-true"])
+def test_evaluation_and_generation_run_as_written(mode):
+    trainer = trainer_for(mode, max_steps=2)
+    trainer.train()
+    model, plain = trainer.model.eval(), gpt().eval()
+    plain.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        expected = plain(TOKENS[:4]).logits
+    assert torch.equal(torch.from_numpy(trainer.predict(ROWS[:4]).predictions), expected)
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    generated, wanted = (m.generate(TOKENS[:4], **options).logits[0] for m in (model, plain))
+    torch.testing.assert_close(generated, wanted, atol=1e-6, rtol=0)
+    assert model.lm_head.weight.dtype == getattr(torch, Mode(mode).weights.dtype)
+
+
+def test_a_teacher_in_the_training_step_is_reduced():
+    teacher = gpt(seed=1).eval()
+
+    class Distilling(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            with torch.no_grad():
+                target = teacher(**inputs).logits
+            return (model(**inputs).logits - target).float().square().mean()
+
+    seen = watch(teacher.lm_head)
+    with_recipe(Distilling(gpt(), arguments(max_steps=1), train_dataset=ROWS), "bf16-mixed").train()
+    assert seen == {torch.bfloat16}
+
+
+def sft_trainer(**changes):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel({str(n): n for n in range(16)}, unk_token="0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="1"
+    )
+    torch.manual_seed(0)
+    sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 16)
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    rows = datasets.Dataset.from_dict({"input_ids": TOKENS.tolist()})
+    args = arguments(trl.SFTConfig, max_steps=4, logging_steps=1, adam_epsilon=0.01, **changes)
+    model = transformers.LlamaForCausalLM(config)
+    return trl.SFTTrainer(
+        model, args, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer
+    )
+
+
+def printed(from_script):
+    def train(trainer, recipe):
+        exec(snippet(recipe, "transformers", from_script=from_script), {"trainer": trainer})
+
+    return train
+
+
+WAYS = {
+    "plugin": lambda trainer, recipe: with_recipe(trainer, recipe).train(),
+    "printed": printed(from_script=False),
+    "printed for a script": printed(from_script=True),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", ["fp16-mixed", "fp16-master"])
+def test_trl_trains_with_its_own_clipping_and_evaluates_in_fp32(way, mode):
+    def history(trainer):
+        steps = [log for log in trainer.state.log_history if "loss" in log]
+        return [log[key] for log in steps for key in ("loss", "grad_norm")]
+
+    plain, unclipped, trainer = (sft_trainer(bf16=False, max_grad_norm=n) for n in (0.1, 0, 0.1))
+    plain.train()
+    unclipped.train()
+    seen = watch(trainer.model.model.layers[0].mlp.up_proj)
+    recipe = Recipe(precision=mode, keep_fp32=["model.layers.0.self_attn"], loss_scale={"init": 64})
+    WAYS[way](trainer, recipe)
+    assert history(trainer) == pytest.approx(history(plain), rel=0.01)
+    assert history(unclipped) != pytest.approx(history(plain), rel=0.01)
+    assert seen == {torch.float16}
+    plain.model.load_state_dict(trainer.model.state_dict())
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_trl_s_default_of_bf16_is_refused_with_what_to_pass(way):
+    with pytest.raises(
+        (AutoprecError, AssertionError), match=r"pass bf16=False(,| and) fp16=False"
+    ):
+        WAYS[way](sft_trainer(), Recipe(precision="bf16-true"))
 
 
 def test_the_guard_keeps_a_nan_from_the_weights(tmp_path):
@@ -209,8 +305,8 @@ def test_the_guard_keeps_a_nan_from_the_weights(tmp_path):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"bf16": True}, "remove fp16 and bf16"),
-        ({"fp16": True}, "remove fp16 and bf16"),
+        ({"bf16": True}, "has bf16=True; pass bf16=False, fp16=False to TrainingArguments"),
+        ({"fp16": True}, "has fp16=True; pass bf16=False, fp16=False"),
         ({"bf16_full_eval": True}, "would recast the weights"),
         ({"max_grad_norm": 2.0}, "remove max_grad_norm"),
         ({"tf32": True}, "contradicts a bf16-true recipe"),

@@ -14,13 +14,18 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from click.testing import CliRunner
 from torch import nn
 from torch._functorch import config
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import autoprec
 from autoprec import AutoprecError, Recipe
+from autoprec.cli import commands
+from autoprec.core.baseline import load_baseline, save_baseline
 from autoprec.core.modes import Mode
+from autoprec.core.results import CandidateRow
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.reporting.snippets import FRAMEWORKS, snippet
 
@@ -52,7 +57,6 @@ RECIPES = {
         for mode in Mode
         if not mode.uses_fp8  # these layers are too narrow for it
     },
-    "plain bf16-mixed": Recipe(precision="bf16-mixed"),
     "fused fp16-master": Recipe(
         precision="fp16-master", fused_optimizer=True, loss_scale=SCALE, **FIELDS
     ),
@@ -159,17 +163,17 @@ def lightning_names(run):
     return {"model": Module(), "data": run.data, "your_arguments": arguments}
 
 
-def transformers_names(run, monkeypatch):
+def transformers_names(run, **changes):
     transformers = pytest.importorskip("transformers")
-    construct = transformers.Trainer.__init__
-
-    def with_users_optimizer(self, **arguments):
-        construct(self, **arguments, optimizers=(run.optimizer, run.scheduler))
-
-    monkeypatch.setattr(transformers.Trainer, "__init__", with_users_optimizer)
-    monkeypatch.setattr(transformers.Trainer, "get_train_dataloader", lambda self: run.data)
-    arguments = {"use_cpu": True, "max_steps": 10, "save_strategy": "no", "report_to": []}
-    return {"model": run.model, "train_dataset": run.data.dataset, "your_arguments": arguments}
+    arguments = {"use_cpu": True, "max_steps": 10, "save_strategy": "no", "max_grad_norm": 0}
+    trainer = transformers.Trainer(
+        run.model,
+        transformers.TrainingArguments(report_to=[], **arguments | changes),
+        train_dataset=run.data.dataset,
+        optimizers=(run.optimizer, run.scheduler),
+    )
+    trainer.get_train_dataloader = lambda: run.data
+    return {"trainer": trainer}
 
 
 def fastai_names(run):
@@ -194,16 +198,15 @@ def fastai_names(run):
     return {"learn": learn, "optimizer": run.optimizer}
 
 
-def names_for(framework, run, monkeypatch):
+def names_for(framework, run):
     if framework == "accelerate":
         pytest.importorskip("accelerate")
-    if framework == "transformers":
-        return transformers_names(run, monkeypatch)
-    return {"lightning": lightning_names, "fastai": fastai_names}.get(framework, loop_names)(run)
+    own = {"lightning": lightning_names, "transformers": transformers_names, "fastai": fastai_names}
+    return own.get(framework, loop_names)(run)
 
 
-def execute(recipe, framework, run, monkeypatch):
-    code, names = snippet(recipe, framework), names_for(framework, run, monkeypatch)
+def execute(recipe, framework, run, names=None, **options):
+    code, names = snippet(recipe, framework, **options), names or names_for(framework, run)
     if framework == "fastai":
         code += "with learn.no_logging():\n    learn.fit(1, lr=0.02)\n"
     exec(code, names)
@@ -220,8 +223,8 @@ CASES = list(product(RECIPES, FRAMEWORKS))
 
 
 @pytest.mark.parametrize(("name", "framework"), CASES)
-def test_the_code_trains_as_apply_does(name, framework, monkeypatch):
-    model = execute(RECIPES[name], framework, Run(), monkeypatch)
+def test_the_code_trains_as_apply_does(name, framework):
+    model = execute(RECIPES[name], framework, Run())
     assert torch.backends.cuda.matmul.allow_tf32 == (name == "tf32")
     assert_same(model, Run().under_apply(RECIPES[name]))
 
@@ -238,11 +241,11 @@ def test_the_comparison_would_notice_a_dropped_field(field):
     ("name", "framework"),
     [case for case in CASES if case[0] in ("fp16-mixed", "fp16-master", "static fp16-mixed")],
 )
-def test_a_skipped_step_is_handled_or_the_difference_is_stated(name, framework, monkeypatch):
+def test_a_skipped_step_is_handled_or_the_difference_is_stated(name, framework):
     stated = "on skipped steps too" in snippet(RECIPES[name], framework)
     settings = {"overflow_at": 2, "decay": 1.0 if stated else 0.5}
     settings["fused"] = framework in ("torch", "accelerate", "transformers")
-    model = execute(RECIPES[name], framework, Run(**settings), monkeypatch)
+    model = execute(RECIPES[name], framework, Run(**settings))
     assert_same(model, Run(**settings).under_apply(RECIPES[name]))
 
 
@@ -265,7 +268,7 @@ class Awkward(Network):
 
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_the_code_does_all_that_a_trial_does(framework, cache, monkeypatch):
+def test_the_code_does_all_that_a_trial_does(framework, cache):
     def run():
         made = Run()
         made.model = Awkward()
@@ -276,7 +279,7 @@ def test_the_code_does_all_that_a_trial_does(framework, cache, monkeypatch):
 
     recipe = Recipe(precision="fp16-mixed", loss_scale=SCALE, clip_norm=0.5, autocast_cache=cache)
     expected = run().under_apply(recipe)
-    assert_same(execute(recipe, framework, run(), monkeypatch), expected)
+    assert_same(execute(recipe, framework, run()), expected)
     other = run().under_apply(recipe.replace(autocast_cache=not cache))
     assert other.losses != pytest.approx(expected.losses, rel=1e-3)
 
@@ -296,6 +299,252 @@ def test_the_code_for_a_script_computes_the_loss_in_fp32(mode):
     assert seen == [(torch.float32, torch.float32, False)]
     assert model[0].seen[1].itemsize == 2
     assert list(inspect.signature(model.forward).parameters) == ["input"]  # the Trainer reads it
+
+
+class Convolving(nn.Module):
+    """Its evaluation needs the usual layout. It records the dtypes of its calls in training."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.parts = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4))
+        self.head = nn.Sequential(Probe(16, 16), nn.LayerNorm(16), Probe(16, 16))
+        self.register_buffer("gain", torch.tensor(1.5))
+        self.trained, self.evaluated = set(), []
+
+    def forward(self, x):
+        y = self.parts(x)
+        y = self.head(y.flatten(1) if self.training else y.view(len(y), -1))
+        if self.training:
+            self.trained.add(self.head[0].seen[1])
+        else:
+            self.evaluated.append(y)
+        return {"loss": (self.gain * y.float()).square().mean()}
+
+
+IMAGES = torch.randn(2, 16, 2, 4, 4, generator=torch.Generator().manual_seed(1))
+
+
+def convolving_run():
+    run = Run()
+    run.model = Convolving()
+    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.02)
+    run.scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.9)
+    run.data = DataLoader([{"x": x} for x in IMAGES], batch_size=None)
+    return run
+
+
+def evaluate(framework, names, run):
+    """In the framework's own way."""
+    run.model.eval()
+    if framework == "lightning":
+        type(names["model"]).validation_step = lambda _, batch: run.model(**batch)
+        names["trainer"].limit_val_batches = 1.0
+        names["trainer"].validate(names["model"], run.data, verbose=False)
+    elif framework == "transformers":
+        names["trainer"].get_eval_dataloader = lambda _: run.data
+        names["trainer"].evaluate(run.data.dataset)
+    elif framework == "fastai":
+        with names["learn"].no_logging():
+            names["learn"].validate(dl=names["learn"].dls.train)
+    else:
+        with torch.inference_mode():
+            run.model(IMAGES[-1])
+
+
+LAYOUTS = [
+    {"precision": "bf16-mixed", "keep_fp32": ["head.2"]},
+    {"precision": "bf16-mixed", "channels_last": True},
+    {"precision": "bf16-true", "channels_last": True, "keep_fp32": ["head.2"]},
+    {"precision": "fp16-master", "loss_scale": SCALE},
+    {"precision": "fp8-mixed"},
+]
+
+
+@pytest.mark.parametrize("from_script", [False, True], ids=["model file", "script"])
+@pytest.mark.parametrize("keys", LAYOUTS, ids=lambda keys: " ".join([keys["precision"], *keys]))
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_training_is_reduced_and_evaluation_is_not(framework, keys, from_script):
+    recipe, run = Recipe(**keys), convolving_run()
+    if recipe.fp8:
+        pytest.importorskip("torchao")
+    names = names_for(framework, run)
+    model = execute(recipe, framework, run, names, from_script=from_script)
+    assert model.trained == {getattr(torch, recipe.precision.compute.dtype)}
+    evaluate(framework, names, run)
+    with torch.no_grad():
+        model(IMAGES[-1])  # as in a callback, or after training
+        plain = Convolving().eval()
+        plain.load_state_dict(model.state_dict())
+        plain(IMAGES[-1])
+    for found in model.evaluated[-2:]:
+        assert torch.equal(found, plain.evaluated[0])
+    assert model.head[0].weight.dtype == getattr(torch, recipe.precision.weights.dtype)
+    assert (model.parts[0].weight.stride(1) == 1) == recipe.channels_last
+
+
+@pytest.mark.parametrize("from_script", [False, True], ids=["model file", "script"])
+def test_compiled_training_is_reduced_and_evaluation_is_not(from_script, graphs):
+    recipe, run = Recipe(precision="bf16-true", compile=True), Run()
+    run.model, plain = (nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)) for _ in "ab")
+    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.1)
+    run.scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.9)
+    names = loop_names(run) | {"compute_loss": lambda model, batch: model(batch["x"]).mean()}
+    with torch._dynamo.config.patch(wrap_top_frame=False):
+        model = execute(recipe, "torch", run, names, from_script=from_script)
+        assert [graph.code.count("nn.linear(") for graph in graphs] == [2]
+        plain.load_state_dict(model.state_dict())
+        with torch.no_grad():
+            assert torch.equal(model(INPUTS[0]), plain(INPUTS[0]))
+
+
+def train_a_script(recipe, compute_loss):
+    run = convolving_run()
+    names = loop_names(run) | {"compute_loss": compute_loss}
+    return execute(recipe, "torch", run, names, from_script=True)
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "bf16-true"])
+def test_a_scripts_own_disabled_autocast_is_honoured_and_its_teacher_is_reduced(mode):
+    seen = []
+
+    def compute_loss(model, batch):
+        x = batch["x"].flatten(1)[:, :16]
+        with torch.no_grad():
+            model.head(x)
+        seen.append(model.head[0].seen[1])
+        with torch.autocast("cpu", enabled=False):
+            output = model.head(x)
+        seen.append(model.head[0].seen[1])
+        return output.square().mean()
+
+    model = train_a_script(Recipe(precision=mode), compute_loss)
+    assert seen == 2 * [torch.bfloat16, torch.float32]
+    assert not torch.equal(
+        model.head[0].weight, Convolving().head[0].weight.to(model.head[0].weight)
+    )
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "bf16-true"])
+def test_a_script_may_checkpoint_a_models_call(mode):
+    def weights(call):
+        loss_of = lambda model, batch: call(model, batch["x"])["loss"]  # noqa: E731
+        return train_a_script(Recipe(precision=mode), loss_of).head.state_dict()
+
+    repeated = weights(lambda model, x: checkpoint(model, x, use_reentrant=False))
+    torch.testing.assert_close(repeated, weights(nn.Module.__call__), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["fp16-master", "bf16-true", "fp16-true"])
+def test_half_weights_in_a_script_round_only_the_weights(mode):
+    recipe, seen = Recipe(precision=mode, keep_fp32=["head.0"], loss_scale=SCALE), {}
+    half, fp32 = getattr(torch, recipe.precision.weights.dtype), torch.float32
+
+    def compute_loss(model, batch):
+        for name, module in model.named_modules():
+            module.register_forward_hook(
+                lambda _, inputs, y, name=name: seen.update({name: (inputs[0], y)})
+            )
+        return model(batch["x"])["loss"]
+
+    model = train_a_script(recipe, compute_loss)
+    norm = fp32 if mode == "fp16-master" else half
+    layers = [*model.parts, *model.head]
+    assert [layer.weight.dtype for layer in layers] == [half, fp32, fp32, norm, half]
+    assert (model.gain.dtype, model.parts[1].running_mean.dtype) == (fp32, fp32)
+    assert torch.equal(seen["parts.0"][0], IMAGES[-1])
+    outputs = [seen[name][1].dtype for name in ("parts.0", "parts.1", "head.0", "head.1", "head.2")]
+    assert outputs == [half, half, fp32, norm, half]
+
+
+@pytest.mark.parametrize(
+    ("own", "recipes", "used"), [(1.0, None, 1), (0.1, None, 0.1), (1.0, 5, 5)]
+)
+@pytest.mark.parametrize(
+    ("mode", "scale"), [("fp16-mixed", SCALE), ("fp16-master", SCALE), ("fp16-master", None)]
+)
+def test_the_trainers_own_clipping_acts_on_unscaled_gradients(mode, scale, own, recipes, used):
+    def run():
+        made = Run()
+        made.data = DataLoader([{"x": 5 * x} for x in INPUTS], batch_size=None)  # norms above 1
+        made.optimizer = torch.optim.SGD(made.model.parameters(), 0.05)
+        made.scheduler = torch.optim.lr_scheduler.ExponentialLR(made.optimizer, 0.9)
+        return made
+
+    recipe, printed = Recipe(precision=mode, loss_scale=scale, clip_norm=recipes), run()
+    model = execute(recipe, "transformers", printed, transformers_names(printed, max_grad_norm=own))
+    assert_same(model, run().under_apply(recipe.replace(clip_norm=used)))
+    with pytest.raises(AssertionError):
+        assert_same(model, run().under_apply(recipe.replace(clip_norm=None if used < 5 else 1)))
+
+
+@pytest.mark.parametrize(
+    ("framework", "mode", "switch"),
+    [
+        ("transformers", "bf16-mixed", "bf16=True"),
+        ("transformers", "fp16-mixed", "fp16=True"),
+        ("lightning", "bf16-mixed", 'precision="bf16-mixed"'),
+        ("lightning", "fp16-mixed", 'precision="16-mixed"'),
+        ("accelerate", "bf16-mixed", 'mixed_precision="bf16"'),
+    ],
+)
+def test_a_recipe_that_a_switch_expresses_is_just_that_switch(framework, mode, switch):
+    recipe = Recipe(precision=mode, autocast_cache=True, fused_optimizer=True)
+    recipe = recipe.starting_at(1024) if recipe.loss_scale else recipe
+    same, new = (
+        snippet(recipe, framework, from_script=True, today=t) for t in (Mode(mode), Mode.FP32)
+    )
+    assert f"keep `{switch}`" in same
+    assert f"pass `{switch}`" in new
+    assert ("evaluation" in same, "evaluation" in new) == (False, True)
+    assert ("loss was tested in fp32" in new) == (framework == "lightning")
+    assert "fused=True" in new
+    assert new.count("\n") < 10
+    assert switch not in snippet(recipe.starting_at(2.0**24), framework, from_script=True)
+
+
+def test_the_trainers_other_switch_is_turned_off():
+    assert "`fp16=True, bf16=False`" in snippet(
+        Recipe(precision="fp16-mixed"), "transformers", today=Mode.BF16_MIXED
+    )
+    assert "`bf16=False, fp16=False`" in snippet(Recipe(), "transformers", today=Mode.FP16_MIXED)
+
+
+@pytest.mark.parametrize(
+    ("framework", "mode"), [("torch", "fp16-mixed"), ("torch", "tf32"), ("lightning", "bf16-mixed")]
+)
+def test_the_short_code_trains_as_apply_does(framework, mode):
+    recipe, options = Recipe(precision=mode), {"from_script": True, "today": Mode.FP32}
+    assert snippet(recipe, framework, **options).count("\n") < 16
+    model = execute(recipe, framework, Run(decay=1.0), **options)
+    assert torch.backends.cuda.matmul.allow_tf32 == (mode == "tf32")
+    assert_same(model, Run(decay=1.0).under_apply(recipe))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("framework", ["transformers", "accelerate"])
+def test_the_switch_keeps_the_recipes_setting_of_autocasts_cache(framework, cache):
+    run, seen = Run(), set()
+    run.model.head.register_forward_hook(
+        lambda _, __, y: seen.add((y.dtype, torch.is_autocast_cache_enabled()))
+    )
+    trainer = framework == "transformers"
+    names = transformers_names(run, bf16=True) if trainer else names_for(framework, run)
+    execute(Recipe(precision="bf16-mixed", autocast_cache=cache), framework, run, names)
+    if trainer:
+        names["trainer"].train()
+    else:
+        names["accelerator"].prepare(run.model)(INPUTS[0])
+    assert seen == {(torch.bfloat16, cache)}
+
+
+def test_show_knows_what_the_script_trains_in(tmp_path):
+    saved = load_baseline(SUITES.parent / "tests" / "formats" / "2" / "emulated.yaml")
+    row = CandidateRow(precision="bf16-mixed", status="today", reason="", today=True)
+    recipe = Recipe(precision="bf16-mixed", autocast_cache=True)
+    save_baseline(saved.replace(recipe=recipe, candidates=(row,)), tmp_path / "baseline.yaml")
+    shown = CliRunner().invoke(commands.autoprec, ["show", ".", "--for", "transformers"])
+    assert "keep `bf16=True`" in shown.output
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -337,12 +586,13 @@ def test_the_loop_trains_each_case_as_apply_does(case):
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_field_alone_gives_code_without_autoprec(framework):
-    for mode, (field, value) in product(Mode, FIELDS.items()):
+    fields = FIELDS | dict.fromkeys(["channels_last", "compile", "fused_optimizer"], True)
+    for mode, (field, value), from_script in product(Mode, fields.items(), [False, True]):
         plain = Recipe(precision=mode)
-        code = snippet(plain.replace(**{field: value}), framework)
+        code = snippet(plain.replace(**{field: value}), framework, from_script=from_script)
         assert "autoprec" not in ast.unparse(ast.parse(code))
         moot = field == "keep_fp32" and not mode.half
-        assert moot or code != snippet(plain, framework)
+        assert moot or code != snippet(plain, framework, from_script=from_script)
 
 
 def test_a_kept_module_keeps_its_fp32_backward_pass_when_compiled():

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autoprec.core.errors import AutoprecError, suggestion
 from autoprec.core.loss_scaling import next_loss_scale
+from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 
 FRAMEWORKS = ("torch", "lightning", "transformers", "accelerate", "fastai")
@@ -31,36 +32,75 @@ _KNOBS_IN_TEMPLATES = {
 }
 
 
-def snippet(recipe: Recipe, framework: str, *, from_script: bool = False) -> str:
+def snippet(
+    recipe: Recipe, framework: str, *, from_script: bool = False, today: Mode | None = None
+) -> str:
     """Python source that trains under the recipe. Its comments name what it cannot express.
 
-    A recipe `from_script` was tested with the loss in fp32, outside the model's call.
+    A recipe `from_script` was tested with the loss in fp32, outside the model's call. `today` is
+    the mode that the script trains in by itself.
     """
     if framework not in FRAMEWORKS:
         raise AutoprecError(
             f"there is no code for '{framework}'{suggestion(framework, FRAMEWORKS)}; "
             f"choose from {', '.join(FRAMEWORKS)}"
         )
-    code = _environment().get_template(f"{framework}.py.jinja").render(_needs(recipe, from_script))
+    template = "switch" if _switch_suffices(recipe, framework, today) else framework
+    needs = _needs(recipe, from_script) | {"framework": framework, "today": today}
+    code = _environment().get_template(f"{template}.py.jinja").render(needs)
     if left_out := [k for k in recipe.differences(Recipe()) if k not in _KNOBS_IN_TEMPLATES]:
         code = f"# This code leaves out {', '.join(left_out)}, which autoprec.apply sets.\n{code}"
     return re.sub(r"\n{3,}", "\n\n", code).strip() + "\n"
 
 
+def _is_plain(recipe: Recipe) -> bool:
+    """Whether it is no more than the usual autocast and GradScaler, TF32, or fp32."""
+    mode = recipe.precision
+    changes = set(recipe.changes(Recipe())) - {"fused_optimizer"}
+    return not (changes or mode.half_weights or mode.uses_fp8)
+
+
+def _switch_suffices(recipe: Recipe, framework: str, today: Mode | None) -> bool:
+    mode = recipe.precision
+    if not _is_plain(recipe):
+        return False
+    if framework == "torch":  # only a script is known to need no casts of its weights and batches
+        return today is not None and not today.half_weights
+    if framework == "fastai":  # it cannot turn autocast's cache off
+        return recipe.autocast_cache or not mode.autocasts
+    return True
+
+
 def _needs(recipe: Recipe, from_script: bool) -> dict[str, Any]:
     mode, kept = recipe.precision, recipe.keep_fp32 if recipe.precision.half else ()
     changes_lr = recipe.lr_scale != 1 or recipe.warmup_steps > 1
-    lays_out_state = recipe.fused_optimizer or recipe.channels_last
-    settings = changes_lr or recipe.amsgrad or recipe.eps is not None or lays_out_state
-    plain = Recipe(precision=mode, autocast_cache=True, fused_optimizer=recipe.fused_optimizer)
+    settings = changes_lr or recipe.amsgrad or recipe.eps is not None or recipe.fused_optimizer
+    step_changes = (
+        settings,
+        recipe.channels_last,
+        mode.master_weights,
+        recipe.clip_norm,
+        recipe.small_updates,
+    )
+    wraps_calls = from_script and mode.half is not None
+    changes_weights = mode.half_weights or recipe.channels_last
+    has_scope = wraps_calls or changes_weights or mode.uses_fp8
+    frozen_base = "autocast() if frozen else nullcontext()" if mode.half else None
     return {
         "recipe": recipe,
         "mode": mode,
-        "is_plain": recipe == plain and not mode.uses_fp8,
+        "is_plain": _is_plain(recipe),
         "from_script": from_script,
         "dtype": f"torch.{mode.compute.dtype}",
         "batch_dtype": "torch.float32" if from_script else f"torch.{mode.weights.dtype}",
         "autocasts_loss": mode.autocasts and not from_script,
+        "autocasts": mode.autocasts or wraps_calls,
+        "wraps_calls": wraps_calls,
+        "changes_weights": changes_weights,
+        "has_scope": has_scope,
+        # The contexts for a training step's forward pass and for any other, where they need one.
+        "training": "training()" if has_scope else "autocast()" if mode.autocasts else None,
+        "evaluation": "as_written(model)" if changes_weights else frozen_base,
         "scale": recipe.loss_scale,
         "next_loss_scale": inspect.getsource(next_loss_scale),
         "clip": recipe.clip_norm,
@@ -71,7 +111,7 @@ def _needs(recipe: Recipe, from_script: bool) -> dict[str, Any]:
         "fp32_modules": bool(kept) or mode.master_weights,
         "changes_lr": changes_lr,
         "settings": settings,
-        "own_step": any([settings, mode.master_weights, recipe.clip_norm, recipe.small_updates]),
+        "own_step": any(step_changes),
     }
 
 
