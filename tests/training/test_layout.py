@@ -184,11 +184,11 @@ def test_a_borrowed_layout_leaves_the_model_as_it_was():
     assert torch.equal(model(batch), before)
 
 
-def test_validation_does_not_take_the_fused_path_past_a_kept_module():
+def test_a_teacher_does_not_take_the_fused_path_past_a_kept_module():
     model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
     model.linear2 = Probe(8, 4)
     precision = apply(model, "bf16-true", keep_fp32=["linear2"])
-    with torch.no_grad(), precision.autocast():
+    with precision.training(), torch.no_grad():
         model(precision.cast(torch.randn(2, 3, 4)))
     assert model.linear2.forward_dtype == F32
     assert torch.backends.mha.get_fastpath_enabled()

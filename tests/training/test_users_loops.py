@@ -206,3 +206,68 @@ def test_a_gradient_that_the_loop_drops_does_not_reach_the_master_weight(accumul
     )
     assert model.weight.item() == weight
     assert model.bias.item() == pytest.approx(bias - 0.12 / accumulate, abs=2e-3)
+
+
+class Viewing(nn.Module):
+    """In evaluation it needs the usual layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(2, 4, 3), nn.LayerNorm(16), nn.Linear(16, 16)
+
+    def forward(self, x, flatten=lambda y: y.view(len(y), -1)):
+        return self.head(self.norm(flatten(self.conv(x))))
+
+
+@pytest.mark.filterwarnings("ignore:.*is emulated")
+@pytest.mark.parametrize("how", ["no_grad", "inference_mode", "eval mode"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"precision": "fp16-mixed"},
+        {"precision": "fp16-master"},
+        {"precision": "bf16-true", "keep_fp32": ["norm"]},
+        {"precision": "fp32", "channels_last": True},
+        {"precision": "fp8-mixed"},
+    ],
+    ids=lambda recipe: recipe["precision"],
+)
+def test_evaluation_equals_that_of_the_unreduced_model(recipe, how):
+    if recipe["precision"] == "fp8-mixed":
+        pytest.importorskip("torchao")
+    model, plain, x = Viewing(), Viewing(), torch.randn(16, 2, 4, 4)
+    precision = autoprec.apply(recipe, model, torch.optim.SGD(model.parameters(), 0.01))
+
+    def step():
+        model.train()
+        with precision.autocast():
+            output = model(precision.cast(x), nn.Flatten())
+        precision.backward(output.float().square().mean())
+        precision.step()
+        return output.dtype, model.conv.weight.dtype, model.conv.weight.stride()
+
+    before = step()
+    plain.load_state_dict(model.state_dict())
+    model.train(how != "eval mode")
+    with getattr(torch, how, torch.enable_grad)(), precision.autocast():
+        assert torch.equal(model(precision.cast(x)), plain(x))
+    assert step() == before
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "bf16-true"])
+def test_training_in_eval_mode_is_reduced_from_the_second_step(mode):
+    model, seen = nn.Linear(4, 4).eval(), []
+
+    def loss_of(_, cast):
+        seen.append((output := model(cast(torch.ones(4)))).dtype)
+        return output.float().square().mean()
+
+    assert all(train(model, loss_of, mode, steps=3))
+    assert seen == [torch.float32, torch.bfloat16, torch.bfloat16]
+
+
+def test_a_teacher_within_the_step_is_reduced():
+    model, teacher = nn.Linear(4, 4), nn.Linear(4, 4)
+    precision = autoprec.apply("bf16-mixed", model, torch.optim.SGD(model.parameters(), 0.1))
+    with precision.autocast(), torch.no_grad(), precision.autocast():
+        assert teacher(torch.ones(4)).dtype == torch.bfloat16
