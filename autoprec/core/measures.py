@@ -231,7 +231,11 @@ def movements(pair: Pair) -> list[Comparison]:
     A frozen gain or bias is not held against a recipe: the matrix beside it can do its work.
     """
 
-    weights = [name for name, one in pair.run.movement.items() if not one.is_statistic]
+    # A frozen weight may seem to move, when it is rounded.
+    still = {
+        n for n, one in pair.reference.movement.items() if one.follows and not any(one.distances)
+    }
+    weights = [n for n, one in pair.run.movement.items() if not (one.is_statistic or n in still)]
 
     def compared(tensor: str | None, point: int) -> Comparison:
         def log_ratio(run: Run, reference: Run) -> float:
@@ -248,8 +252,16 @@ def movements(pair: Pair) -> list[Comparison]:
         return found.replace(value=abs(found.value), tensor=tensor, complaint=complaint)
 
     points = min((len(one.distances) for one in pair.run.movement.values()), default=0)
-    frozen = [compared(name, points - 1) for name in _frozen_statistics(pair, points - 1)]
-    return frozen + [
+    statistics = []
+    for name, true in _drifting_statistics(pair, points - 1).items():
+        own = pair.run.movement[name]
+        if own.distances[points - 1] < LIMITS.frozen_share * true.distances[points - 1]:
+            statistics.append(compared(name, points - 1))
+        elif own.may_stall:
+            complaint = f"{name} keeps changing, and would stall in 16 bits"
+            stalled = compared(name, points - 1).replace(value=-math.log(_STILL))
+            statistics.append(stalled.replace(complaint=complaint))
+    return statistics + [
         compared(tensor, point)
         for point in range(points)
         for tensor in (None, *_moving_matrices(pair.reference.movement, point))
@@ -258,16 +270,15 @@ def movements(pair: Pair) -> list[Comparison]:
     ]
 
 
-def _frozen_statistics(pair: Pair, point: int) -> list[str]:
-    """Those that stand still while fp32's are on their way, and so fall ever further behind."""
-    return [
-        name
+def _drifting_statistics(pair: Pair, point: int) -> dict[str, Movement]:
+    """fp32's that are still on their way. One that stood still would fall ever further behind."""
+    return {
+        name: true
         for name, true in pair.reference.movement.items()
         if true.is_statistic
         and name in pair.run.movement
         and true.distances[point] > LIMITS.steady_drift * true.distances[0] > 0
-        and true.distances[point] * LIMITS.frozen_share > pair.run.movement[name].distances[point]
-    ]
+    }
 
 
 def _moving_matrices(movement: dict[str, Movement], point: int) -> list[str]:

@@ -101,6 +101,8 @@ class Evidence(Record):
     metric: float | None = None
     fp32_metric: float | None = None
     metrics: tuple[MetricEvidence, ...] = ()
+    evaluates_finitely: bool | None = None
+    """Of a script's own evaluation. None if no trial reached one."""
     headroom: float | None = None
     lowest_loss_scale: float | None = None
     performance: Performance

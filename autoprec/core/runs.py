@@ -46,6 +46,8 @@ class Movement(NamedTuple):
     follows: bool = False
     """It is not trained, as in a moving average, and so may move very little."""
     is_buffer: bool = False
+    may_stall: bool = False
+    """It is stored in 16 bits, and its steps may be of any size, as a counter's are."""
 
     @property
     def is_statistic(self) -> bool:
@@ -115,6 +117,8 @@ class Run(Record):
     """Of all the numbers that a script printed or logged, if it was asked for some."""
     saw_evaluation: bool = False
     """The script reached an evaluation, or its end."""
+    evaluates_finitely: bool | None = None
+    """None if the script made no evaluation. False if one gave NaN or inf in fp32 too."""
     caveats: tuple[str, ...] = ()
     """What a script kept the run from testing, which no pass may leave unsaid."""
     remarks: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """Faults that make no NaN, found by comparing a pass with fp32's, op by op."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +11,13 @@ from autoprec.core.formats import FP16, TF32, format_of
 from autoprec.core.limits import LIMITS
 from autoprec.diagnosis.culprits import Culprit, number, subject
 from autoprec.diagnosis.replay import Trace
-from autoprec.instruments.ops import PRODUCTS, SCATTERED_SUMS
+from autoprec.instruments.ops import PRODUCTS, SATURATING, SCATTERED_SUMS
 from autoprec.instruments.tracer import Op, counterparts
 
 # An op stands out if it is this wrong, and this many times more wrong than its inputs.
 _LARGE_ERROR, _JUMP = 0.05, 4.0
 _FLUSHED_SHARE = 0.05
+_OWN_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,12 @@ def _first_to_stray(trace: Trace, fp32: Trace, control: Trace | None) -> Culprit
             true = truth[op]
             noise = _error(*_comparable(disturbed[true], true)) if true in disturbed else 0.0
             if errors[op] > _LARGE_ERROR + LIMITS.control_multiple * noise:
-                return _describe(op, true, errors[op], trace)
+                return _describe(op, truth, errors[op], trace)
     return None
 
 
-def _describe(op: Op, true: Op, error: float, trace: Trace) -> Culprit:
+def _describe(op: Op, truth: Mapping[Op, Op], error: float, trace: Trace) -> Culprit:
+    true = truth[op]
     own, other = _comparable(op, true)
     held_in = format_of(op.dtype)
     tiny = held_in.needs_scaling and other.abs().median() < held_in.smallest_normal
@@ -125,7 +127,9 @@ def _describe(op: Op, true: Op, error: float, trace: Trace) -> Culprit:
     elif _has_stalled(op, true):
         edit = "add up in fp32: start from a float32 total, and add `.float()` values to it"
         return Culprit.at(op, "rounding", f"{_spacing(op)}, so the sum stalls: {message}", edit)
-    rounded = start if start is not op and _rounds(start, trace) else _rounding_behind(start, trace)
+    rounded = start
+    if start is op or not _rounds(start, trace):
+        rounded = _rounding_behind(start, trace, truth)
     if _is_in_tf32(rounded, trace):
         kept = f"TF32 keeps {TF32.mantissa_bits} bits of the operands of {subject(rounded)}"
         edit = "centre its input, or turn torch.backends' `allow_tf32` switches off around it"
@@ -168,7 +172,7 @@ def _rounds(op: Op, trace: Trace) -> bool:
     return op.dtype.itemsize == 2 or _is_in_tf32(op, trace)
 
 
-def _rounding_behind(op: Op, trace: Trace) -> Op:
+def _rounding_behind(op: Op, trace: Trace, truth: Mapping[Op, Op]) -> Op:
     """An op usually only magnifies an error: find where its large input was first rounded."""
     rounded = source = op
     while not _is_in_tf32(source, trace) and (
@@ -179,6 +183,14 @@ def _rounding_behind(op: Op, trace: Trace) -> Op:
             break
         if _rounds(source, trace):
             rounded = source
-            if source.name in PRODUCTS:
+            if source.name in PRODUCTS or _loses_it_alone(source, truth.get(source)):
                 break
     return rounded
+
+
+def _loses_it_alone(op: Op, true: Op | None) -> bool:
+    """Whether its result would be nearly as wrong with exact inputs, as a sigmoid near 1 is."""
+    if true is None or op.name not in SATURATING:
+        return False
+    own, other = _comparable(op, true)
+    return _error(other.to(op.dtype).double(), other) > _OWN_SHARE * _error(own, other)

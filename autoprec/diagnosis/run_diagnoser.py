@@ -71,6 +71,8 @@ class RunDiagnoser:
     def _of_miss(self, miss: Comparison, pair: Pair) -> Diagnosis:
         if self._lost_moment or diverged(self._run):
             return self._divergence()
+        if miss.measure is Measure.REPORTED and any(one.in_half for one in self._run.metrics):
+            return _own_autocast_at_fault(miss, self._run)
         if in_fp8 := fp8_at_fault(self._recorder.last_training_steps[0], self._run.steps):
             return in_fp8
         if miss.measure in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
@@ -159,6 +161,18 @@ class RunDiagnoser:
             remedy="Cure the overflow. `autoprec.apply(..., guard=True)` also restores buffers.",
         )
         return (finding,)
+
+
+def _own_autocast_at_fault(miss: Comparison, run: Run) -> Diagnosis:
+    finding = Finding(
+        cause="rounding",
+        phase="validation",
+        step=run.steps,
+        message=f"{miss.complaint} in fp32. The training steps agree with fp32's, but the script "
+        "evaluates in half precision, by its own autocast or its framework's.",
+        remedy="Evaluate in fp32: take the evaluation out of that autocast.",
+    )
+    return Diagnosis(findings=(finding,))
 
 
 def _unlocated(miss: Comparison, run: Run) -> Diagnosis:

@@ -259,8 +259,8 @@ class StepDiagnoser:
             op=culprit and culprit.finding.op,
             source=culprit and culprit.finding.source,
             message=f"{whose} too small for {self.recipe.precision.compute}: at a loss scale "
-            f"of {precision.loss_scale:g}, {found.flushed_share:.0%} are flushed to zero and together they "
-            f"are {found.gradient_error:.0%} off.",
+            f"of {precision.loss_scale:g}, {found.flushed_share:.0%} are flushed to zero and "
+            f"together they are {found.gradient_error:.0%} off.",
             remedy=f"Start the loss scale at {wording.scale(scale)}.",
         )
         remedy = self.recipe.starting_at(scale)

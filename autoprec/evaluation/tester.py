@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -351,10 +352,16 @@ def evidence_of(paired: RecipeResult, soak: Run, performance: Performance, seeds
             for true in reference.metrics
             if math.isfinite(true.value)
         ),
+        evaluates_finitely=evaluates_finitely([run, soak]),
         headroom=min(rooms, default=None),
         lowest_loss_scale=min(scales, default=None),
         performance=performance,
     )
+
+
+def evaluates_finitely(runs: Iterable[Run]) -> bool | None:
+    seen = [run.evaluates_finitely for run in runs if run.evaluates_finitely is not None]
+    return all(seen) if seen else None
 
 
 def figures_of(verdict: Verdict) -> dict[str, Any]:

@@ -16,6 +16,8 @@ PRODUCTS = frozenset(
 SCATTERED_SUMS = frozenset(
     {"index_add", "index_put", "index_reduce", "put", "scatter_add", "scatter_reduce", "scatter"}
 )
+# They squeeze a wide range of inputs up against a limit, where few numbers are left.
+SATURATING = frozenset({"sigmoid", "tanh", "erf", "_softmax", "cos", "exp", "hardsigmoid"})
 # These write a constant that the author chose, so an extreme value from them is deliberate.
 FILLS = frozenset(
     {

@@ -18,7 +18,7 @@ from autoprec.core.results import Check, Performance
 from autoprec.core.runs import Run
 from autoprec.core.verdict import Verdict
 from autoprec.core.wording import percent
-from autoprec.evaluation.tester import RecipeResult
+from autoprec.evaluation.tester import RecipeResult, evaluates_finitely
 from autoprec.regression.fp32_drift import Drift, Fp32Drift
 
 _FAULTS_OF = {"headroom": ("headroom", "growth"), "loss-scale": ("collapse",)}
@@ -87,6 +87,8 @@ class Gates:
         mode = self._recipe.precision
         yield self._finite()
         saved, fp32 = self._saved, Fp32Drift(self._baseline, self._now.references)
+        if saved.evaluates_finitely:
+            yield self._evaluation()
         compared = saved.gap is not None or saved.gradient_error is not None
         if compared or self._recipe != self._baseline.reference:
             yield self._gradients()
@@ -136,6 +138,14 @@ class Gates:
         if not now.complete:
             return self._skipped(row)
         return row.replace(now=max(run.steps for run in now.runs))
+
+    def _evaluation(self) -> Check:
+        row, finite = self._row("evaluation"), evaluates_finitely(self._now.runs)
+        if finite is None:
+            return self._skipped(row, "no trial reaches one" if self._now.complete else None)
+        if finite or not self._against_saved:
+            return row
+        return _failed(row, "a model returns NaN or inf there, in fp32 too")
 
     def _gradients(self) -> Check:
         row = self._row("gradients", saved=self._saved.gradient_error, unit="share")

@@ -27,7 +27,8 @@ class CallWatcher:
     ) -> None:
         """The ranges of up to `batches` calls in a row are watched, and every call's results."""
         self.latest_evaluation: ScriptStep | None = None
-        self.remarks: set[str] = set()
+        self.fails_in_fp32 = False
+        """A call that no loss uses has returned NaN or inf, and does so in fp32 too."""
         self._recorder, self._aside, self._batches = recorder, aside, batches
         self._suspect: tuple[ScriptStep, Peaks, bool] | None = None
         self._in_a_row = self._since_suspect = 0
@@ -77,9 +78,7 @@ class CallWatcher:
         with self._aside():
             with strict_fp32(step.precision.model) as layout:
                 if not math.isfinite(losses_of([step], layout)[0]):
-                    self.remarks.add(
-                        "A model returns NaN or inf in fp32 too, at a call that no loss uses."
-                    )
+                    self.fails_in_fp32 = True
                     return True
             layers = batch_norms(step.precision.model)
             if step.kind is StepKind.TRAINING or not layers:

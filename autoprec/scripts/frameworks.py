@@ -13,6 +13,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.imports import once_imported
 from autoprec.core.modes import Mode, parse_mode
 from autoprec.scripts.models import sharding_refused
+from autoprec.scripts.own_autocast import protecting
 
 Arguments = dict[str, Any]
 
@@ -59,6 +60,7 @@ class Frameworks:
             before(module, f"{name}.__init__", self._lightning)
         before("accelerate.state", "AcceleratorState.__init__", self._accelerate)
         before("accelerate.accelerator", "Accelerator.__init__", self._accelerate_plugins)
+        once_imported("accelerate.accelerator", _honour_autocast_turned_off)
         before("transformers.training_args", "TrainingArguments.__post_init__", self._trainer)
         before("deepspeed", "initialize", lambda _: self._refuse_sharding("deepspeed"))
         for module, name in (
@@ -117,6 +119,19 @@ class Frameworks:
         for word, library in _SHARDERS.items():
             if word in strategy.lower():
                 self._refuse(sharding_refused(library))
+
+
+def _honour_autocast_turned_off(module: ModuleType) -> None:
+    """With its own precision off, Accelerate would enter no autocast to say so."""
+    stock = module.Accelerator.autocast
+
+    @wraps(stock)
+    def autocast(accelerator: Any, autocast_handler: Any = None) -> Any:
+        if autocast_handler is None or autocast_handler.enabled:
+            return stock(accelerator, autocast_handler)
+        return protecting(accelerator.device.type)
+
+    module.Accelerator.autocast = autocast
 
 
 def before(module: str, path: str, adjust: Callable[[Arguments], None]) -> None:

@@ -279,6 +279,7 @@ class Hooks:
             def run(loss: Any, weights: Any = None) -> None:
                 with ExitStack() as self._backward:
                     self._backward.callback(setattr, self, "_backward", None)
+                    self._backward.enter_context(self._layout.products())
                     self._recomputing = False
                     stock(loss, weights, *args, **kwargs)
 

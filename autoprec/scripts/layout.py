@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.core.calls import Call
+from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
 from autoprec.scripts.models import Models
 from autoprec.training.layout import BATCH_NORMS, Layout, forward_in_half, is_norm_layer, widened
 from autoprec.training.own_form import is_reordered, left_alone, own_dtype, standing_aside, swapped
+from autoprec.training.tf32 import tf32_matmuls
 from autoprec.workload.batches import TRAINING_FLOATS, map_tensors, tensors_in
 
 
@@ -51,7 +53,7 @@ class ScriptLayout(Layout):
         if how.left_alone:
             return self._call_as_written(partial(stock, module), module, args, kwargs, how)
         args, kwargs = widened((args, kwargs), keep=self.storage_dtype)
-        with self.weights_for(module, how), self.autocast():
+        with self.weights_for(module, how), self.autocast(), self.products():
             returned = widened(stock(module, *args, **kwargs))
         return _in_default_layout(returned) if self._recipe.channels_last else returned
 
@@ -60,6 +62,13 @@ class ScriptLayout(Layout):
         if how.left_alone:
             return left_alone(module) if self._has_changed_weights else standing_aside()
         return swapped(module, self._rounded) if self.mode.master_weights else nullcontext()
+
+    def products(self) -> AbstractContextManager[None]:
+        """The context for a reduced call or its backward pass. TF32 is on nowhere else."""
+        return tf32_matmuls(allowed=True) if self.mode is Mode.TF32 else nullcontext()
+
+    def _turn_tf32_on(self) -> None:
+        """Left to `products`."""
 
     def _call_as_written(
         self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, how: Handling

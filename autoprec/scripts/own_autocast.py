@@ -105,6 +105,13 @@ class OwnAutocast:
         self._open.blocks.append(_Block(context, dtype, protects and dtype is None))
 
 
+def protecting(device_type: str) -> torch.autocast:
+    """As if the script had written `enabled=False`."""
+    context = torch.autocast(device_type, enabled=False)
+    vars(context)["is_written_off"] = True
+    return context
+
+
 def _says_false(frame: FrameType | None) -> bool:
     while frame is not None and origin_of(frame.f_code.co_filename) == "machinery":
         frame = frame.f_back

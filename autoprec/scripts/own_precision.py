@@ -47,9 +47,9 @@ class OwnPrecision:
                 self.frozen_dtypes.setdefault(weight, weight.dtype)
 
     def replace_tf32(self, mode: Mode, *, strict: bool = False) -> None:
-        if tf32_allowed("matmul") and mode is not Mode.TF32:
+        if is_on := tf32_allowed("matmul"):
             self.note(Mode.TF32)
-        allow_tf32(matmul=mode is Mode.TF32, convolution=not strict)
+        allow_tf32(matmul=is_on and mode is Mode.TF32, convolution=not strict)
 
 
 def replace_grad_scaler(patches: Patches, precision: Precision) -> None:

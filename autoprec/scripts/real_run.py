@@ -97,7 +97,8 @@ class RealRun(Hooks):
         if self.precision.recipe != Recipe() or self.precision.guard:
             name = type(optimizer).__name__
             _tell(f"{name} needs a closure, so from here on the run is in fp32, with no guard.")
-            self.precision.give_up()
+            with self.hook():
+                self.precision.give_up()
         with Patches() as patches:
             patches.set(self, "replaying", True)
             return update()

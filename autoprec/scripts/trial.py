@@ -300,8 +300,11 @@ class ScriptTrial(Capture):
                 f"The script ends after {self.steps:,} of the {self._plan.steps:,} steps that a "
                 "trial asks for, and was judged on those."
             )
-        remarks = [*(warm_up.remark for warm_up in warm_ups), *sorted(watcher.remarks)]
-        remarks += self._scoring.remarks
+        remarks = [*(warm_up.remark for warm_up in warm_ups), *self._scoring.remarks]
+        if watcher.fails_in_fp32:
+            remarks.append("A model returns NaN or inf in fp32 too, at a call that no loss uses.")
+        if watcher.fails_in_fp32 or self._scoring.has_evaluated:
+            recorder.note(evaluates_finitely=not watcher.fails_in_fp32)
         if self._plan.soak and not self._scoring.has_evaluated:
             remarks.append(
                 f"The script did not evaluate between steps 1 and {self.steps:,}, so its "

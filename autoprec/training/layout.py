@@ -12,6 +12,7 @@ from autoprec.core.errors import AutoprecError, suggestion
 from autoprec.core.fp8 import Fp8
 from autoprec.core.modes import Mode
 from autoprec.core.recipe import Recipe
+from autoprec.emulation.tf32 import tf32_allowed
 from autoprec.instruments.compiler import backward_without_autocast
 from autoprec.training.channels_last import convolution_weights, in_own_layout, to_channels_last
 from autoprec.training.compiled import compiled_call, entry_points, own_compiled_call
@@ -23,7 +24,7 @@ from autoprec.training.own_form import (
     scope,
     store_as,
 )
-from autoprec.training.tf32 import allow_tf32
+from autoprec.training.tf32 import allow_tf32, tf32_matmuls
 from autoprec.workload.batches import TRAINING_FLOATS, cast_floats, tensors_in
 from autoprec.workload.containers import map_leaves
 
@@ -41,7 +42,7 @@ class Layout:
         self.compute_dtype: torch.dtype = getattr(torch, self.mode.compute.dtype)
         self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)
         self.device = next(model.parameters(), torch.empty(0)).device
-        self._recipe = recipe
+        self._recipe, self._had_tf32 = recipe, tf32_allowed("matmul")
         self._kept = self._modules_in_fp32(recipe.keep_fp32)
         self.fp8_layers: list[nn.Linear] = []
         if recipe.fp8:
@@ -56,8 +57,7 @@ class Layout:
 
     def install(self) -> None:
         """Cast the weights and wrap the fp32 modules, in place. `state_dict` keys stay the same."""
-        if self.mode is Mode.TF32:
-            allow_tf32(matmul=True, convolution=True)
+        self._turn_tf32_on()
         if self._recipe.channels_last:
             to_channels_last(self._reordered())
         for tensor, dtype in self._casts():
@@ -116,12 +116,18 @@ class Layout:
             elif any(own_dtype(weight) != weight.dtype for weight in weights):
                 for module in entry_points(self.model):  # the batch may have been cast already
                     stack.enter_context(module.register_forward_pre_hook(_widen, with_kwargs=True))
+            if self.mode is Mode.TF32:
+                stack.enter_context(tf32_matmuls(allowed=self._had_tf32))
             stack.enter_context(left_alone(self.model))
             yield
 
     def cast(self, batch: Any) -> Any:
         """The batch with its floating-point tensors in the dtype of the weights."""
         return cast_floats(batch, self.storage_dtype)
+
+    def _turn_tf32_on(self) -> None:
+        if self.mode is Mode.TF32:
+            allow_tf32(matmul=True, convolution=True)
 
     def _reordered(self) -> list[Tensor]:
         return convolution_weights(self.model)

@@ -1,8 +1,12 @@
 """torch's TF32 switches. It has two generations of them, and raises if they disagree."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from autoprec.emulation.tf32 import tf32_allowed
 
 
 def allow_tf32(*, matmul: bool, convolution: bool) -> None:
@@ -11,3 +15,13 @@ def allow_tf32(*, matmul: bool, convolution: bool) -> None:
     torch.set_float32_matmul_precision("highest")  # it covers the CPU's matmuls too
     # The older pair comes last, since Lightning and Inductor read those.
     backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = matmul, convolution
+
+
+@contextmanager
+def tf32_matmuls(*, allowed: bool) -> Iterator[None]:
+    before, convolution = tf32_allowed("matmul"), tf32_allowed("conv")
+    allow_tf32(matmul=allowed, convolution=convolution)
+    try:
+        yield
+    finally:
+        allow_tf32(matmul=before, convolution=convolution)

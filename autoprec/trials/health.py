@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from autoprec.core.runs import Movement
 from autoprec.instruments import bulk
 from autoprec.instruments.ops import sample_of
+from autoprec.training.own_form import is_rounded
 from autoprec.training.small_updates import COMPENSATION
 from autoprec.training.updater import Updater
 from autoprec.trials.model_state import is_matrix
@@ -66,10 +67,21 @@ class MovementTracker:
                 distances = (*self._distances[name], moved.square().mean().sqrt().item())
                 follows = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
                 movement[name] = Movement(
-                    tensor.numel(), is_matrix(tensor), distances, follows, name in buffers
+                    size=tensor.numel(),
+                    is_matrix=is_matrix(tensor),
+                    distances=distances,
+                    follows=follows,
+                    is_buffer=name in buffers,
+                    may_stall=name in buffers
+                    and is_rounded(tensor)
+                    and not self._is_of_a_norm(name),
                 )
         self._distances = {name: moved.distances for name, moved in movement.items()}
         return movement
+
+    def _is_of_a_norm(self, name: str) -> bool:
+        """Its running statistics take steps of a tenth, which 16 bits can hold."""
+        return hasattr(self._model.get_submodule(name.rpartition(".")[0]), "track_running_stats")
 
     def _tensors(self) -> dict[str, Tensor]:
         """Frozen weights and buffers too, since a moving average lives in those."""

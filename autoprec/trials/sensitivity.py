@@ -40,7 +40,7 @@ def sensitive_modules(
 
 def weights_outside(model: nn.Module, modules: Collection[str]) -> set[Tensor]:
     spared = {weight for name in modules for weight in model.get_submodule(name).parameters()}
-    return set(model.parameters()) - spared
+    return {weight for weight in model.parameters() if weight not in spared}
 
 
 def _worst(names: list[str], error_of: Callable[[list[str]], float]) -> str:
