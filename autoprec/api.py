@@ -84,7 +84,8 @@ def tune(
         objective: What "best" means. Default: "speed".
         compile: Try `torch.compile` too. Default: only where your code compiles.
         tolerance: The allowed gap to fp32, as a share of what fp32 learns. Default: 0.01.
-        maximize, minimize: Names of metrics that a script prints or logs, to hold against fp32's.
+        maximize: Names of metrics that a script prints or logs, to hold against fp32's.
+        minimize: The same, for those where lower is better.
         metric_tolerance: The allowed drop in `evaluate`. For a script's metric, a share of its
             value. Default: 0.01.
         pin: Knobs that must not change, such as "lr".

@@ -71,8 +71,6 @@ class RunDiagnoser:
     def _of_miss(self, miss: Comparison, pair: Pair) -> Diagnosis:
         if self._lost_moment or diverged(self._run):
             return self._divergence()
-        if miss.measure is Measure.REPORTED and any(one.in_half for one in self._run.metrics):
-            return _own_autocast_at_fault(miss, self._run)
         if in_fp8 := fp8_at_fault(self._recorder.last_training_steps[0], self._run.steps):
             return in_fp8
         if miss.measure in (Measure.OWN_VALIDATION, Measure.OWN_METRIC):
@@ -84,6 +82,8 @@ class RunDiagnoser:
             found = self._of_updates(pair)
         else:  # damage too slight for the same step, unless the controls show that it is chaos
             found = self._of_gradients(None) or self._of_updates(pair)
+        if miss.measure is Measure.REPORTED and any(one.in_half for one in self._run.metrics):
+            found = found or _own_autocast_at_fault(miss, self._run)
         return half_optimizer.with_small_updates(
             found or _unlocated(miss, self._run), self._run.recipe
         )

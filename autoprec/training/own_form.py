@@ -3,16 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-
-
-class _Cast(NamedTuple):
-    own: torch.dtype
-    assigned: torch.dtype
 
 
 class _Scope(threading.local):
@@ -22,20 +17,21 @@ class _Scope(threading.local):
 
 scope = _Scope()
 # These outlive a layout, since a later one finds the weights already changed.
-_casts: Any = WeakIdKeyDictionary()
+_CAST = "_cast_from_to"  # an attribute, since torch cannot swap a tensor that has a weak reference
 own_strides: Any = WeakIdKeyDictionary()
 
 
 def store_as(tensor: Tensor, dtype: torch.dtype) -> None:
-    _casts[tensor] = _Cast(own_dtype(tensor), dtype)
+    vars(tensor)[_CAST] = own_dtype(tensor), dtype
     tensor.grad = None
     tensor.data = tensor.data.to(dtype)
 
 
 def own_dtype(tensor: Tensor) -> torch.dtype:
     """If the user has cast it since, as for export, that is its own."""
-    cast: _Cast | None = _casts.get(tensor)
-    return cast.own if cast and cast.assigned == tensor.dtype else tensor.dtype
+    own, assigned = vars(tensor).get(_CAST, (tensor.dtype, tensor.dtype))
+    found: torch.dtype = own if assigned == tensor.dtype else tensor.dtype
+    return found
 
 
 def is_rounded(tensor: Tensor) -> bool:

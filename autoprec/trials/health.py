@@ -72,16 +72,17 @@ class MovementTracker:
                     distances=distances,
                     follows=follows,
                     is_buffer=name in buffers,
-                    may_stall=name in buffers
-                    and is_rounded(tensor)
-                    and not self._is_of_a_norm(name),
+                    may_stall=name in buffers and self._may_stall(name, tensor),
                 )
         self._distances = {name: moved.distances for name, moved in movement.items()}
         return movement
 
-    def _is_of_a_norm(self, name: str) -> bool:
-        """Its running statistics take steps of a tenth, which 16 bits can hold."""
-        return hasattr(self._model.get_submodule(name.rpartition(".")[0]), "track_running_stats")
+    def _may_stall(self, name: str, buffer: Tensor) -> bool:
+        """A norm layer's running statistics take steps of a tenth, which 16 bits can hold."""
+        owner = name.rpartition(".")[0]
+        return is_rounded(buffer) and not hasattr(
+            self._model.get_submodule(owner), "track_running_stats"
+        )
 
     def _tensors(self) -> dict[str, Tensor]:
         """Frozen weights and buffers too, since a moving average lives in those."""

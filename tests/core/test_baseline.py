@@ -144,7 +144,7 @@ def test_keys_may_be_sorted(path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("format: 1", "format: 3\nnew_key: 1", "format 3; upgrade autoprec"),
+        ("format: 1", "format: 4\nnew_key: 1", "format 4; upgrade autoprec"),
         ("format: 1", "format: one", "format one; expected 1"),
         ("format: 1", "format: " + "9" * 5000, "expected 1"),
         ("versions:", "verisons:", "did you mean 'versions'?"),

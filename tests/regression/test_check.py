@@ -242,7 +242,7 @@ def test_a_baseline_of_format_1_is_checked_on_what_it_holds(project, edit, faile
     assert skipped.keys() == {"step-time", "speed-up"}  # an earlier estimator made them
     assert all("check --update" in reason for reason in skipped.values())
     check(update=True)
-    assert load_baseline(baseline).format == 2
+    assert load_baseline(baseline).format == 3
     assert load_baseline(baseline).evidence.gradient_error > 0
     assert load_baseline(baseline).evidence.performance.estimator == ESTIMATOR
 

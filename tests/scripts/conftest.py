@@ -79,17 +79,27 @@ def tune():
 
 @pytest.fixture
 def run(project):
-    """`autoprec run` under any recipe."""
+    """`autoprec run` under any recipe, or under the result of a `tune`."""
 
     def run(recipe, command, *flags, status=0, **options):
-        baseline = yaml.safe_load(BASELINE.read_text()) | {"recipe": recipe}
-        (project / "recipe.yaml").write_text(yaml.safe_dump(baseline, sort_keys=False))
-        words = [sys.executable, "-m", "autoprec", "run", "recipe.yaml", *flags, "--", *command]
+        if isinstance(recipe, dict):
+            baseline = yaml.safe_load(BASELINE.read_text()) | {"recipe": recipe}
+            (project / "recipe.yaml").write_text(yaml.safe_dump(baseline, sort_keys=False))
+        path = "recipe.yaml" if isinstance(recipe, dict) else recipe.baseline
+        words = [sys.executable, "-m", "autoprec", "run", path, *flags, "--", *command]
         done = subprocess.run(words, capture_output=True, text=True, timeout=300, **options)
         assert done.returncode == status, done.stderr
         return done
 
     return run
+
+
+@pytest.fixture
+def alone():
+    """What a command prints without autoprec."""
+    return lambda command: (
+        subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    )
 
 
 @pytest.fixture

@@ -62,7 +62,6 @@ FSDP = "torch.distributed.fsdp.FullyShardedDataParallel(model)"
     ],
     ids=["fails", "never trains", "no optimizer", "no step", "fails later", "FSDP", "vmap"],
 )
-@pytest.mark.slow_after(2)
 def test_a_script_that_cannot_be_judged_says_why(script, tune, loop, cause):
     with pytest.raises(AutoprecError, match=cause):
         tune(script(loop))

@@ -74,7 +74,7 @@ def test_a_rollout_is_reduced_and_a_test_episode_is_not(script, tune, run):
         say("rollout", model)
         taken = model(x).log_softmax(1).gather(1, actions[:, None])[:, 0]
         optimizer.zero_grad()
-        (-taken * ((actions == y) - 0.25 * torch.ones(32))).mean().backward()
+        (-taken * ((actions == y).float() - 0.25)).mean().backward()
         optimizer.step()
         if step % 10 == 0:
             act(batch()[0])
@@ -136,12 +136,12 @@ def test_accelerate_s_way_to_turn_autocast_off_is_honoured(script, run):
     from accelerate import Accelerator, AutocastKwargs
 
     accelerator = Accelerator()
-    with accelerator.autocast(AutocastKwargs(enabled=False)):
-        train(*batch())
-    say("protected", model)
     with accelerator.autocast():
         train(*batch())
     say("usual", model)
+    with accelerator.autocast(AutocastKwargs(enabled=False)):
+        train(*batch())
+    say("protected", model)
     """
     assert dtypes(run(FP16, script(loop, SET_UP))) == {"protected": "float32", "usual": "float16"}
 

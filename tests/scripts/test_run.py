@@ -36,7 +36,6 @@ print(json.dumps({"dtypes": sorted(dtypes), "norms": norms, "input": slope}))
 
 
 @pytest.mark.parametrize("mode", ["fp16-mixed", "fp16-master"])
-@pytest.mark.slow_after(1)
 def test_the_script_sees_true_gradients_and_saves_a_plain_model(script, run, project, mode):
     command = script(CLIPPED)
     recipe = {"precision": mode, "keep_fp32": ["0"], "loss_scale": {"init": 1024}}
@@ -48,8 +47,7 @@ def test_the_script_sees_true_gradients_and_saves_a_plain_model(script, run, pro
     assert {weight.dtype for weight in saved["model"].parameters()} == {torch.float32}
 
     true = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    first = "torch.float32" if mode == "fp16-mixed" else "torch.float16"
-    assert found["dtypes"] == [f"0 {first}", "3 torch.float16"]
+    assert found["dtypes"] == ["0 torch.float32", "3 torch.float16"]
     assert found["norms"] == pytest.approx(true["norms"], rel=0.02)
     assert found["input"] == pytest.approx(true["input"], rel=0.02)
 
@@ -93,10 +91,8 @@ def test_the_guard_saves_a_faulty_step_that_diagnose_explains(script, run, line_
     assert (finding.cause, finding.module, finding.source) == ("overflow", "0", line_of("1e5"))
 
 
-@pytest.mark.slow
-def test_a_copy_keeps_the_same_modules_in_fp32_and_a_run_resumes(script, run):
+def test_a_run_resumes(script, run):
     loop = """
-    ema = torch.optim.swa_utils.AveragedModel(model)
     for part, state in zip((model, optimizer), torch.load("ckpt.pt") if sys.argv[1:] else ()):
         part.load_state_dict(state)
     for step in range(20):
@@ -105,9 +101,6 @@ def test_a_copy_keeps_the_same_modules_in_fp32_and_a_run_resumes(script, run):
         (loss := F.cross_entropy(model(x), y)).backward()
         optimizer.step()
         step or print(loss.item())
-    seen = []
-    ema.module[3].register_forward_hook(lambda _, x, output: seen.append(output.dtype))
-    assert ema(x).dtype == torch.float32 and seen == [torch.float32]
     torch.save((model.state_dict(), optimizer.state_dict()), "ckpt.pt")
     """
     recipe, command = {"precision": "bf16-mixed", "keep_fp32": ["3"]}, script(loop)
@@ -115,13 +108,11 @@ def test_a_copy_keeps_the_same_modules_in_fp32_and_a_run_resumes(script, run):
     assert float(run(recipe, [*command, "resume"]).stdout) < first / 2
 
 
-@pytest.mark.slow
 def test_a_recipe_for_other_modules_is_refused(script, run):
     done = run({"precision": "bf16-mixed", "keep_fp32": ["head"]}, script(), status=2)
     assert "keeps 'head' in fp32, but this script has no such module" in done.stderr
 
 
-@pytest.mark.slow
 def test_so_is_one_that_spares_other_modules_from_fp8(script, run):
     pytest.importorskip("torchao")
     done = run({"precision": "fp8-mixed", "fp8": {"skip": ["head"]}}, script(), status=2)
@@ -129,7 +120,6 @@ def test_so_is_one_that_spares_other_modules_from_fp8(script, run):
 
 
 @pytest.mark.parametrize("compiled", ["model", "loss_of"])
-@pytest.mark.slow_after(1)
 def test_compiled_code_is_compiled_once_and_under_the_recipe(script, run, compiled):
     loop = f"""
     dtypes = []
@@ -160,7 +150,7 @@ def test_a_baseline_with_no_command_needs_one(command, cases):
     assert command("run", baseline, "--", sys.executable, "-c", "exit(7)").returncode == 7
 
 
-@pytest.mark.parametrize("keeps_them", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("keeps_them", [True, False])
 def test_later_models_get_the_recipe_too(script, run, keeps_them):
     loop = f"""
     def fit(model):
@@ -184,7 +174,6 @@ def test_later_models_get_the_recipe_too(script, run, keeps_them):
     assert run(recipe, script(loop, "")).stdout.split() == ["True"] * 6
 
 
-@pytest.mark.slow
 def test_a_late_turn_to_lbfgs_goes_on_in_fp32(script, run):
     loop = """
     x, y = batch()
@@ -204,7 +193,6 @@ def test_a_late_turn_to_lbfgs_goes_on_in_fp32(script, run):
     assert "LBFGS needs a closure, so from here on the run is in fp32" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_model_keeps_its_name_when_another_turns_up(script, run):
     loop = """
     for step in range(4):

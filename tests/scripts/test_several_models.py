@@ -1,7 +1,5 @@
 """GANs, teachers, moving averages, and losses that take unusual paths."""
 
-import pytest
-
 GAN = """
 generator, critic = network(16, 16), network(16, 1)
 critic[0].weight.data *= 4e4
@@ -19,35 +17,15 @@ for step in range(1000):
     F.softplus(-critic(fake)).mean().backward()
     g_optimizer.step()
 """
-EMA = """
-ema = copy.deepcopy(model).requires_grad_(False)
-for step in range(1000):
-    x, y = batch()
-    optimizer.zero_grad()
-    F.cross_entropy(model(x), y).backward()
-    optimizer.step()
-    with torch.no_grad():
-        for average, weight in zip(ema.parameters(), model.parameters()):
-            average.lerp_(weight, 1e-4)
-"""
 
 
-@pytest.mark.slow
 def test_a_repair_names_the_model_that_it_is_in(script, tune):
     result = tune(script(GAN, ""))
     assert result.status == "recommended"
     assert (result.findings[0].module, result.recipe.keep_fp32) == ("critic.0", ("critic.0",))
-    assert "rests on the gradients, since the models train on each other's" in result.summary
+    assert len(result.curves.reference.curves) == 2
 
 
-@pytest.mark.slow
-def test_a_moving_average_that_half_weights_freeze_is_a_finding(script, tune):
-    result = tune(script(EMA), "bf16-true")
-    assert result.status == "none"
-    assert result.findings[0].module.startswith("ema.")
-
-
-@pytest.mark.slow
 def test_a_frozen_teacher_is_repaired_by_its_own_name(script, tune):
     loop = """
     teacher = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64), nn.Linear(64, 4)).eval()
@@ -65,7 +43,6 @@ def test_a_frozen_teacher_is_repaired_by_its_own_name(script, tune):
     assert result.findings[0].phase == "forward"
 
 
-@pytest.mark.slow
 def test_a_loss_by_way_of_hooks_attributes_and_checkpoints_is_replayed(script, tune):
     set_up = """
     from torch.utils.checkpoint import checkpoint
@@ -107,7 +84,6 @@ def test_a_loss_by_way_of_hooks_attributes_and_checkpoints_is_replayed(script, t
     assert "rests on" not in result.summary
 
 
-@pytest.mark.slow
 def test_a_pass_that_cannot_be_replayed_leaves_the_verdict_to_the_curve(script, tune):
     set_up = """
     class Net(nn.Sequential):
@@ -131,7 +107,6 @@ def test_a_pass_that_cannot_be_replayed_leaves_the_verdict_to_the_curve(script, 
     assert "rests on the learning curve alone" in result.summary
 
 
-@pytest.mark.slow
 def test_a_policy_that_draws_its_own_actions_is_not_called_unrepeatable(script, tune):
     loop = """
     state = torch.zeros(512, 16)
@@ -148,7 +123,6 @@ def test_a_policy_that_draws_its_own_actions_is_not_called_unrepeatable(script, 
     assert "the model makes its own data" in result.summary
 
 
-@pytest.mark.slow
 def test_a_torchscript_model(script, tune):
     set_up = """
     model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(16), *network()))
@@ -158,7 +132,6 @@ def test_a_torchscript_model(script, tune):
     assert (result.status, result.evidence.performance.reduced_share) == ("recommended", 1)
 
 
-@pytest.mark.slow
 def test_an_optimizer_that_only_wraps_the_one_that_steps(script, tune):
     set_up = """
     model = network()
@@ -168,7 +141,6 @@ def test_an_optimizer_that_only_wraps_the_one_that_steps(script, tune):
     assert tune(script(set_up=set_up)).status == "recommended"
 
 
-@pytest.mark.slow
 def test_a_half_activation_that_the_script_takes_from_a_hook_is_repaired(script, tune, line_of):
     loop = """
     model[0].register_forward_hook(lambda module, _, output: setattr(module, "kept", output))

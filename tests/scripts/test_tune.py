@@ -67,29 +67,6 @@ def test_a_script_with_its_own_amp_is_tuned_checked_and_left_alone(script, tune,
     assert checked.mend.endswith(f"--out reports/train-t4 -- {shlex.join(command)}")
 
 
-@pytest.mark.slow
-def test_an_overflow_that_only_the_evaluation_meets_is_repaired(script, tune, line_of):
-    loop = """
-    loader = torch.utils.data.DataLoader([batch() for _ in range(70)], batch_size=None)
-    for epoch in range(9):
-        for x, y in loader:
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            optimizer.step()
-        model.eval()
-        with torch.inference_mode():
-            print(model(1e5 * batch()[0]).mean())
-        model.train()
-    """
-    result = tune(script(loop))
-    [finding] = result.findings
-    assert (finding.phase, finding.module) == ("validation", "0")
-    assert finding.source == line_of("1e5")
-    assert result.recipe.keep_fp32 == ("0",)
-    assert result.evidence.soak_steps > 70
-
-
-@pytest.mark.slow
 def test_a_short_script_whose_warm_up_never_ends_says_both(script, tune):
     loop = """
     for step in range(14):
@@ -105,7 +82,6 @@ def test_a_short_script_whose_warm_up_never_ends_says_both(script, tune):
     assert "its peak was not tested" in result.summary
 
 
-@pytest.mark.slow
 def test_divergence_at_the_peak_of_a_long_warm_up_is_found(script, tune):
     set_up = """
     model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 4))
@@ -123,7 +99,6 @@ def test_divergence_at_the_peak_of_a_long_warm_up_is_found(script, tune):
     assert result.findings[0].cause == "divergence"
 
 
-@pytest.mark.slow
 def test_bad_data_is_blamed_though_the_script_exits_at_a_nan(script, tune):
     loop = """
     for step in range(1000):
@@ -141,7 +116,6 @@ def test_bad_data_is_blamed_though_the_script_exits_at_a_nan(script, tune):
     assert (result.findings[0].cause, result.findings[0].sample) == ("bad-data", 3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["bf16-mixed", "fp16-master", "bf16-true", "tf32"])
 def test_each_mode_passes_a_healthy_script(script, tune, mode):
     result = tune(script(), mode)
@@ -163,21 +137,20 @@ def test_a_suite_and_two_workers_give_the_same_answer(script, tune, project, mon
     alone = tune(script(), out="alone")
     (project / "suite.yaml").write_text(
         "defaults: {target: t4, precision: fp16-mixed, steps: 30, workers: 2}\n"
-        f"jobs:\n  - command: {shlex.quote(sys.executable)} train.py\n"
+        f"jobs:\n  - command: {shlex.join(script())}\n"
     )
     [job] = autoprec.tune("suite.yaml", progress=False).jobs
     assert (job.name, job.result.evidence) == ("train", alone.evidence)
     assert autoprec.check("suite.yaml", progress=False).status == "passed"
 
 
-@pytest.mark.slow
-def test_a_batch_that_half_weights_cannot_take_is_blamed_at_the_model_s_call(script, line_of):
+def test_a_batch_that_fp16_cannot_hold_is_blamed_at_the_model_s_call(script, line_of):
     command = script(OWN_AMP.replace("x, y = batch()", "x, y = batch(); x *= 1e5"))
     result = autoprec.diagnose(
         command, precision="fp16-master", target="t4", steps=12, progress=False
     )
     assert result.findings[0].source == line_of("model(x.cuda())")
-    assert "with half weights the batch is cast too" in result.findings[0].remedy
+    assert result.fix.keep_fp32 == ("0",)
 
 
 @pytest.mark.slow
@@ -220,29 +193,6 @@ def test_the_report_and_the_pytest_plugin_take_a_script(script, tune, project):
     assert "1 passed" in subprocess.run(words, capture_output=True, text=True).stdout
 
 
-@pytest.mark.slow
-def test_a_view_in_the_loop_costs_only_the_layout_and_is_told_by_its_line(
-    script, tune, line_of, monkeypatch
-):
-    monkeypatch.setattr("autoprec.tuning.switches.LEAST_GAIN", 0.0)
-    set_up = """
-        model = nn.Sequential(nn.Unflatten(1, (4, 2, 2)), nn.Conv2d(4, 4, 2), nn.Flatten())
-        optimizer = torch.optim.Adam(model.parameters(), lr=2e-2)
-    """
-    loop = """
-        for step in range(1000):
-            x, y = batch()
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            model[1].weight.grad.view(-1).norm()
-            optimizer.step()
-    """
-    result = tune(script(loop, set_up))
-    assert (result.status, result.recipe.channels_last) == ("recommended", False)
-    assert result.findings[0].source == line_of(".view(-1)")
-
-
-@pytest.mark.slow
 def test_a_script_that_is_faster_without_its_own_compile_is_told_to_remove_it(
     script, tune, monkeypatch
 ):

@@ -2,20 +2,26 @@
 
 import pytest
 
+from autoprec.core.modes import Mode
+from autoprec.core.options import Options
+from autoprec.core.progress import Progress
+from autoprec.core.recipe import Recipe
+from autoprec.core.script import Script
+from autoprec.evaluation.tester import RecipeTester
+from autoprec.execution.executor import open_executor, resolve_target
+
 
 def test_a_second_optimizer_leaves_each_loss_its_curve(script, tune, line_of):
     set_up = """
     model, probe = network(), nn.Linear(4, 4)
-    model[0].weight.data += 2  # so large that bf16 drops the updates
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     probe_optimizer = torch.optim.Adam(probe.parameters(), lr=2e-2)
     """
     loop = """
     for step in range(1000):
         x, y = batch()
-        logits = model(x)
         optimizer.zero_grad()
-        F.cross_entropy(logits, y).backward()
+        F.cross_entropy(model(x), y).backward()
         optimizer.step()
         probe_optimizer.zero_grad()
         F.cross_entropy(probe(x[:, :4]), y).backward()
@@ -23,7 +29,7 @@ def test_a_second_optimizer_leaves_each_loss_its_curve(script, tune, line_of):
     """
     result = tune(script(loop, set_up), "bf16-mixed")
     lines = [curve.line for curve in result.curves.reference.curves]
-    assert lines == [line_of("(logits, y)"), line_of("(probe(")]
+    assert lines == [line_of("(model(x), y)"), line_of("(probe(")]
     assert result.evidence.gap is not None
     assert "rests on" not in result.summary
 
@@ -59,15 +65,7 @@ def test_a_large_control_error_that_one_module_causes_is_damage(script, tune):
     assert tune(script(loop, set_up), "bf16-mixed").recipe.keep_fp32 == ("3",)
 
 
-def test_a_dummy_pass_before_the_optimizer_leaves_the_controls_disturbed(script, project):
-    from autoprec.core.modes import Mode
-    from autoprec.core.options import Options
-    from autoprec.core.progress import Progress
-    from autoprec.core.recipe import Recipe
-    from autoprec.core.script import Script
-    from autoprec.evaluation.tester import RecipeTester
-    from autoprec.execution.executor import open_executor, resolve_target
-
+def test_a_dummy_pass_before_the_optimizer_leaves_the_controls_disturbed(script):
     set_up = """
     model = network()
     model(torch.zeros(1, 16))

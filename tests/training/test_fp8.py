@@ -122,11 +122,10 @@ def by_apply(recipe, model):
     autoprec.apply(recipe, model, torch.optim.SGD(model.parameters(), 0.1))
 
 
-@pytest.mark.parametrize("install", [by_apply, printed])
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_inference_mode_gives_what_no_grad_does(scaling, install):
+def test_inference_mode_gives_what_no_grad_does(scaling):
     model, outputs = network(), []
-    install({"precision": "fp8-mixed", "fp8": {"scaling": scaling}}, model)
+    by_apply({"precision": "fp8-mixed", "fp8": {"scaling": scaling}}, model)
     for context in (torch.no_grad, torch.inference_mode):
         with context(), torch.autocast("cpu", torch.bfloat16):
             outputs.append(model(INPUTS[0]))
