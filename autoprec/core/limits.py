@@ -37,8 +37,8 @@ class Limits:
     few_modules: int = 3
     """An error that this many modules cause is damage, even if the control has it too."""
     spread_share: float = 0.25
-    """They cause it if under this share is left without them. A policy's output layer leaves 0.002
-    of it, and ResNet-18's worst three layers leave 0.8."""
+    """They cause it if under this share is left without them. Assumed: a sensitive output layer
+    leaves almost none, and the worst layers of a chaotic CNN leave most."""
     same_step_batches: int = 3
     """A miss counts if it is the median of this many batches: the fewest that outvote one."""
     negligible_gradient: float = 1e-3

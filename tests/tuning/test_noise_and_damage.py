@@ -187,3 +187,40 @@ def test_an_overflow_from_lagging_statistics_is_no_fault_but_an_outlier_still_is
     assert "batch-norm statistics still lag" in result.shown[-1]
     outlier = tune(model_file(LAGGING_STATISTICS + "    OUTLIER = 1e6"), steps=18, pin="keep_fp32")
     assert (outlier.findings[0].cause, outlier.findings[0].batch) == ("overflow", 2)
+
+
+def test_a_counter_that_would_stall_in_16_bits_is_kept_in_fp32(model_file):
+    code = """
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(1))
+
+        def forward(self, x):
+            self.seen += self.training
+            return x
+
+    def build_model():
+        return nn.Sequential(nn.Linear(16, 32), Counter(), nn.GELU(), nn.Linear(32, 4))
+    """
+    options = {"target": "a100", "precision": "bf16-true", "steps": 12, "progress": False}
+    result = autoprec.tune(model_file(code), **options)
+    assert "1.seen keeps changing" in result.findings[0].message
+    assert result.recipe.keep_fp32 == ("1",)
+
+
+def test_underflow_in_the_whole_batch_is_seen_from_a_part_of_it(model_file):
+    code = """
+    def train_data():
+        return [tuple(map(torch.cat, zip(*batches(256, seed)))) for seed in range(6)]
+
+    def compute_loss(model, batch):
+        return 1e-8 * F.cross_entropy(model(batch[0]), batch[1])
+
+    def build_optimizer(model):
+        return torch.optim.Adam(model.parameters(), lr=5e-3, eps=1e-16)
+    """
+    options = {"target": "t4", "precision": "fp16-mixed", "steps": 12, "progress": False}
+    result = autoprec.tune(model_file(code), trial_batch=16, **options)
+    assert result.findings[0].cause == "underflow"
+    assert result.recipe.loss_scale.init > 2**20
