@@ -10,6 +10,7 @@ from autoprec.core.records import Record
 _MOST_WORDS = 4
 _FILLERS = ("is", "was", "of", "at")
 _NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\btensor\(|\b(?:np|numpy)\.float\d+\(")
+_SPLIT = re.compile(r"(?<![a-z])(?:train|val|test|eval|dev)[a-z]*", re.IGNORECASE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?![\d,])|\d+)"
 _TOKEN = re.compile(
     rf"(?P<whole>\d+)\s?/\s?(?P<total>\d+)(?![\d.])"
@@ -72,7 +73,7 @@ def readings_in(line: str) -> Iterator[Reading]:
             words.pop()
         if words and (number := _number(token)):
             if len(parts := words_of(" ".join(words[-_MOST_WORDS:]))) > 1:
-                prefix = re.split(r"[_/]", words[-_MOST_WORDS:][0])[:1]
+                prefix = _SPLIT.findall(" ".join(words[-_MOST_WORDS:]))[:1]
             yield Reading(" ".join(words[-_MOST_WORDS:] if parts[1:] else prefix + words), *number)
         words = []
 

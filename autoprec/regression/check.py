@@ -148,7 +148,10 @@ def _notes(baseline: Baseline, executor: Executor) -> tuple[str, ...]:
 
 def _unlisted_calls(baseline: Baseline, now: Observed) -> tuple[str, ...]:
     calls = now.paired.pair.reference.calls if now.paired else None
-    if set(calls or ()) <= set(baseline.calls or ()) or baseline.recipe.is_plain_fp32:
+    unlisted = set(calls or ()) - set(baseline.calls or ())
+    # `run` finds a training call again by itself, unless it is of another module.
+    modules = {call.module for call in baseline.calls or unlisted if call.gradients}
+    if baseline.recipe.is_plain_fp32 or all(c.gradients and c.module in modules for c in unlisted):
         return ()
     return (
         "The baseline does not list every call that feeds the loss today, and `run` may leave such "

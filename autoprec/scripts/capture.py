@@ -206,7 +206,8 @@ class Capture(Hooks):
             super().replicate(module)
 
     def install_recipe(self) -> None:
-        super().install_recipe()
+        with self._tape.paused():
+            super().install_recipe()
         self._tape.device = self.precision.layout.device
 
     def without_loss(self) -> ScriptStep:

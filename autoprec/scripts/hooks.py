@@ -240,6 +240,10 @@ class Hooks:
             stack.callback(setattr, scope, "left_alone", False)
             yield
 
+    def _widen_idle_weights(self, optimizer: Optimizer) -> None:
+        if self.models.note_gradients(optimizer) and self.precision.recipe.precision.half_weights:
+            self.install_recipe()
+
     def _after_update(self) -> None:
         self.calls.updates += 1
         self.weight_reads.weights_have_moved()
@@ -320,6 +324,8 @@ class Hooks:
                     return result
                 with self.hook():
                     self.adopt(None)
+                    if not self.models.has_stepped(optimizer):
+                        self._widen_idle_weights(optimizer)
                     self.step(optimizer, update)
                 self._after_update()
             finally:

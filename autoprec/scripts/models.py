@@ -38,6 +38,7 @@ class Models(nn.Module):
         self._early: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._is_training = False
         self._replicated: Any = WeakIdKeyDictionary()
+        self._is_trained: Any = WeakIdKeyDictionary()
         self.reduced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         """Those whose calls run under the recipe. The weights of no other are changed."""
         self.trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -56,6 +57,9 @@ class Models(nn.Module):
             if optimizer in self._have_stepped
             or all(taken.isdisjoint(group["params"]) for group in optimizer.param_groups)
         ]
+
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._have_stepped
 
     def note_step(self, optimizer: Optimizer) -> None:
         self._have_stepped.add(optimizer)
@@ -87,16 +91,21 @@ class Models(nn.Module):
         return {weight for weight in called if self._replicated.get(weight, True)} | {*settled}
 
     def may_be_rounded(self) -> set[Tensor]:
-        """Not what may be updated in some unknown way: by hand, or as a moving average."""
-        stepped, reduced = set(self.stepped()), self.reduced_weights()
+        """Only what an optimizer trains. Any other weight may be a moving average, if not yet."""
+        stepped = set(self.stepped())
         return {
             weight
-            for name, weight in self.named_parameters()
-            if weight in reduced
-            if weight in stepped
-            or weight in self._replicated
-            or not (weight.requires_grad or self.is_in_a_copy(name))
+            for weight in self.reduced_weights()
+            if weight in self._replicated
+            or (weight in stepped and self._is_trained.get(weight, weight.requires_grad))
         }
+
+    def note_gradients(self, optimizer: Optimizer) -> bool:
+        """At its first step. Whether some weight that could have had a gradient has none."""
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for weight in weights:
+            self._is_trained.setdefault(weight, weight.grad is not None)
+        return any(weight.requires_grad and not self._is_trained[weight] for weight in weights)
 
     def replicate(self, module: nn.Module) -> None:
         """Before DDP wraps it. A cast after that would silently stop gradient averaging."""

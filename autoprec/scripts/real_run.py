@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from itertools import count
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from autoprec.scripts.layout import Handling
 from autoprec.training import ranks
 
 _SAVED_CALLS = 16
+_MOST_DUMMY_PASSES = 4
 
 
 def start() -> None:
@@ -43,6 +45,7 @@ class RealRun(Hooks):
             f"no trial compared the call at {line} with fp32, so it trains as it is written."
         )
         self._told: set[str] = set()
+        self._passes_without_optimizer = count()
         self._settings = settings
         self._names: dict[int, str] = {}
         self._calls: deque[dict[str, Any]] = deque(maxlen=_SAVED_CALLS)
@@ -77,10 +80,11 @@ class RealRun(Hooks):
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
         if not self.models.optimizers:
-            self._tell_once(
-                "no torch optimizer updates these weights, so an update could not be skipped. "
-                "The script trains without the recipe."
-            )
+            if next(self._passes_without_optimizer) == _MOST_DUMMY_PASSES:
+                self._tell_once(
+                    "no torch optimizer updates these weights, so an update could not be "
+                    "skipped. The script trains without the recipe."
+                )
         elif self.precision.guard:
             self.precision.guard.remember_batch(list(self._calls))
             self._calls.clear()

@@ -307,8 +307,8 @@ class ScriptTrial(Capture):
             recorder.note(evaluates_finitely=not watcher.fails_in_fp32)
         if self._plan.soak and not self._scoring.has_evaluated:
             remarks.append(
-                f"The script did not evaluate between steps 1 and {self.steps:,}, so its "
-                "evaluation was not watched there."
+                f"No evaluation was watched, since none was seen in steps 1 to {self.steps:,}. One "
+                "that has neither `no_grad` nor `eval()`, on a line that training uses, is reduced."
             )
         recorder.note(
             caveats=tuple(dict.fromkeys(filter(None, caveats))),

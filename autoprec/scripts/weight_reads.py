@@ -30,6 +30,7 @@ class _Use(Enum):
     SHARES = auto()
     """Its result is a view, or a copy that callers expect in the same dtype."""
     RESHAPES = auto()
+    EXPORTS = auto()
     DEEP_COPIES = auto()
     ASSIGNS = auto()
 
@@ -65,13 +66,20 @@ class WeightReads(overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or not self._is_on or not (use := _use_of(function)):
             return function(*args, **kwargs)
+        if use is _Use.EXPORTS:  # NumPy has no bf16, so the script by itself had fp32 here
+            is_rounded_away = args[0].dtype == torch.bfloat16
+            args, use = (args[0].float() if is_rounded_away else args[0], *args[1:]), _Use.COMPUTES
         if use is _Use.COMPUTES:
             return self._compute(function, args, kwargs)
         first: Any = next(iter((*args, *kwargs.values())), None)
         if use is _Use.RESHAPES:
             self._restore_layout(first)
         if (weight := self._weight_behind(first)) is None:
-            return function(*args, **kwargs)
+            return (
+                _viewed(function, args, kwargs)
+                if use is _Use.RESHAPES
+                else function(*args, **kwargs)
+            )
         if use is _Use.ASSIGNS:  # to `data` or `grad`, perhaps of a snapshot that was widened
             value, self._is_stale = args[1], True
             is_widened = isinstance(value, Tensor) and value.dtype == torch.float32
@@ -132,6 +140,21 @@ class WeightReads(overrides.TorchFunctionMode):
         return found
 
 
+def _viewed(function: Any, args: Any, kwargs: Any) -> Any:
+    """For what has taken on the weights' layout, such as their momentum or a hook's activation."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError:
+        if not (
+            args and _is_dense(tensor := args[0]) and tensor.ndim > 3 and tensor.stride(1) == 1
+        ):
+            raise
+    if tensor.requires_grad:
+        return function(tensor.contiguous(), *args[1:], **kwargs)
+    tensor.data = tensor.contiguous()  # so that a write through the view reaches it
+    return function(*args, **kwargs)
+
+
 def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
 
@@ -147,7 +170,9 @@ def _use_of(function: Any) -> _Use | None:
         return _Use.RESHAPES
     if name in (*_MOVES, "__getitem__"):
         return _Use.SHARES
-    if name in (*_ARITHMETIC, "numpy", "__array__") or module == "torch.nn.functional":
+    if name in ("numpy", "__array__"):
+        return _Use.EXPORTS
+    if name in _ARITHMETIC or module == "torch.nn.functional":
         return _Use.COMPUTES
     if name.startswith("__") or module.startswith("torch.distributed"):
         return None

@@ -62,7 +62,8 @@ class MovementTracker:
         movement, buffers = {}, dict(self._model.named_buffers())
         for name, tensor in self._tensors().items():
             # A cache may have appeared, or grown.
-            if name in self._distances and tensor.shape == self._initial[name][0]:
+            is_known = name in self._distances and tensor.shape == self._initial[name][0]
+            if is_known and not self._wanders(tensor):
                 moved = (_sample(tensor) - self._initial[name][1]).nan_to_num(0, 0, 0)
                 distances = (*self._distances[name], moved.square().mean().sqrt().item())
                 follows = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
@@ -77,6 +78,14 @@ class MovementTracker:
         self._distances = {name: moved.distances for name, moved in movement.items()}
         return movement
 
+    def _wanders(self, weight: Tensor) -> bool:
+        """Under stochastic rounding it does so by design, and only the curve can judge it."""
+        updater = self._updater
+        if updater.recipe.small_updates != "stochastic" or weight.dtype != torch.bfloat16:
+            return False
+        has_states = any(optimizer.state for optimizer in updater.optimizers)
+        return bool(updater.state_of(weight)) if has_states else weight.requires_grad
+
     def _may_stall(self, name: str, buffer: Tensor) -> bool:
         """A norm layer's running statistics take steps of a tenth, which 16 bits can hold."""
         owner = name.rpartition(".")[0]
@@ -87,11 +96,8 @@ class MovementTracker:
     def _tensors(self) -> dict[str, Tensor]:
         """Frozen weights and buffers too, since a moving average lives in those."""
         tensors = {name: self._updater.updated(w) for name, w in self._model.named_parameters()}
-        method, trained = self._updater.recipe.small_updates, set(self._updater.weights)
         for name, weight in list(tensors.items()):
-            if method == "stochastic" and weight in trained and weight.dtype == torch.bfloat16:
-                del tensors[name]  # it wanders by design, so only the curve can judge it
-            elif (dropped := self._updater.state_of(weight).get(COMPENSATION)) is not None:
+            if (dropped := self._updater.state_of(weight).get(COMPENSATION)) is not None:
                 tensors[name] = weight.detach().float() + dropped
         tensors |= dict(self._model.named_buffers())
         return {

@@ -15,6 +15,7 @@ from autoprec.core.metrics import is_higher_better, meant_by, readings_in
         ("\x1b[32mval/acc\x1b[0m=tensor(0.91) lr=3e-04", {"val/acc": 0.91}),
         ("mse: np.float32(1.5e-06)", {"mse": 1.5e-6}),
         ("the return is -1,204.5", {"the return": -1204.5}),
+        ("BLEU-4 = 94.00\tacc@1 0.985", {"BLEU-4": 94.0, "acc@1": 0.985}),
         (" * Acc@1 76.1 Acc@5 92.9", {"Acc@1": 76.1, "Acc@5": 92.9}),
     ],
 )

@@ -79,3 +79,34 @@ def test_an_average_of_the_weights_moves_as_in_fp32(script, run, alone, make, up
     moved, dtype = run({"precision": "bf16-true"}, command).stdout.split()
     assert dtype == "torch.bfloat16"
     assert float(moved) == pytest.approx(float(alone(command).split()[0]), rel=0.1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_so_does_one_inside_the_trained_model_that_starts_late(script, run, mode):
+    set_up = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = network()
+            self.frozen = nn.Parameter(torch.ones(4), requires_grad=False)
+            self.idle = nn.Parameter(torch.ones(4))
+
+        def forward(self, x, rate):
+            with torch.no_grad():
+                self.frozen.mul_(1 - rate), self.idle.mul_(1 - rate)
+            return self.body(x)
+
+    model = Net()
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    """
+    loop = """
+    for step in range(30):
+        x, y = batch()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x, 1e-4 * (step >= 10)), y).backward()
+        optimizer.step()
+    print(model.frozen[0].item(), model.idle[0].item(), model.body[0].weight.grad.numpy().max())
+    """
+    frozen, idle, slope = map(float, run(recipe(mode), script(loop, set_up)).stdout.split())
+    assert frozen == idle == pytest.approx((1 - 1e-4) ** 20)
+    assert slope > 0

@@ -172,7 +172,9 @@ def test_channels_last_changes_no_view_and_no_reshape(script, run, alone):
             return maps if self.training else maps.view(len(x), -1)
 
     model = Net(nn.Unflatten(1, (4, 2, 2)), nn.Conv2d(4, 3, 3, padding=1))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    kept = []
+    model[1].register_forward_hook(lambda layer, inputs, output: kept.append(output))
     """
     loop = """
     show = lambda tensor: print(*tensor.view(-1)[:12].tolist())
@@ -180,8 +182,9 @@ def test_channels_last_changes_no_view_and_no_reshape(script, run, alone):
     maps = model(x)
     maps.reshape(32, -1)[:, 0] = 0  # a view in the usual layout, and a copy in the other
     F.cross_entropy(maps.view(32, -1), y).backward()
-    show(model[1].weight.grad)
     optimizer.step()
+    show(kept[0][1:]), show(optimizer.state[model[1].weight]["momentum_buffer"])
+    show(model[1].weight.grad)
     with torch.no_grad():
         show(model.eval()(x))
     show(nn.utils.parameters_to_vector(model.parameters()))
