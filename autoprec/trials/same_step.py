@@ -26,7 +26,8 @@ Norms = dict[str | None, float]
 Distances = dict[str | None, Distance]
 
 _LOWER_SCALES = (1.0, 2.0**-2, 2.0**-6)
-_BEYOND_NOISE = 10.0  # a GPU's kernels need not repeat exactly
+# A GPU's kernels need not repeat exactly, and two results may agree by chance.
+_BEYOND_NOISE, _REPEATS = 10.0, 5
 
 
 def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep | None:
@@ -62,9 +63,15 @@ def is_cache_stale(step: ReplayableStep) -> bool:
         finally:
             state.restore()
 
-    cached, uncached = loss(None), loss(plain)
-    difference = abs(cached - uncached)
-    return difference > 0 and difference > _BEYOND_NOISE * abs(loss(plain) - uncached)
+    cached: list[float] = []
+    uncached: list[float] = []
+    for _ in range(_REPEATS):
+        cached.append(loss(None))
+        uncached.append(loss(plain))
+        noise = max(max(losses) - min(losses) for losses in (cached, uncached))
+        if not abs(cached[-1] - uncached[-1]) > _BEYOND_NOISE * noise:
+            return False
+    return True
 
 
 class _Test:

@@ -183,7 +183,7 @@ def test_channels_last_changes_no_view_and_no_reshape(script, run, alone):
     maps.reshape(32, -1)[:, 0] = 0  # a view in the usual layout, and a copy in the other
     F.cross_entropy(maps.view(32, -1), y).backward()
     optimizer.step()
-    show(kept[0][1:]), show(optimizer.state[model[1].weight]["momentum_buffer"])
+    show(kept[0].view(32, -1)[0, 1:]), show(optimizer.state[model[1].weight]["momentum_buffer"])
     show(model[1].weight.grad)
     with torch.no_grad():
         show(model.eval()(x))

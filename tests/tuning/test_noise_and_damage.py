@@ -224,3 +224,16 @@ def test_underflow_in_the_whole_batch_is_seen_from_a_part_of_it(model_file):
     result = autoprec.tune(model_file(code), trial_batch=16, **options)
     assert result.findings[0].cause == "underflow"
     assert result.recipe.loss_scale.init > 2**20
+
+
+def test_kernels_that_do_not_repeat_are_not_taken_for_a_stale_cache(model_file):
+    code = """
+    import itertools
+    noise = itertools.cycle([0, 0, 1e-4])  # any two in a row may agree
+
+    def compute_loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) + next(noise)
+    """
+    options = {"target": "a100", "precision": "bf16-mixed", "steps": 12, "progress": False}
+    result = autoprec.tune(model_file(code), **options)
+    assert (result.findings, result.recipe.autocast_cache) == ((), True)
