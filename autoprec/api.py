@@ -66,6 +66,8 @@ def tune(
     checkpoint: PathLike | None = None,
     out: PathLike | None = None,
     device: "str | torch.device | None" = None,
+    allow_network: str | Sequence[str] | None = None,
+    keep: PathLike | Sequence[PathLike] | None = None,
     budget: float | str | None = None,
     hang_timeout: float | str | None = None,
     workers: int | None = None,
@@ -100,6 +102,8 @@ def tune(
         checkpoint: A file to start training from.
         out: The folder to write to. Default: `reports/<model>-<device>/`.
         device: The real device to run on. Default: the best one present.
+        allow_network: Hosts that trials may talk to freely, each as "HOST" or "HOST:PORT".
+        keep: Paths under which what trials write is kept, such as a data set's cache.
         budget: A wall-clock limit, in seconds or such as "10m".
         hang_timeout: A trial that makes no progress for this long has hung. Default: "10m".
         workers: How many trials to run side by side. Default: 1.
@@ -137,6 +141,8 @@ def check(
     update: bool = False,
     workload: Workload | None = None,
     device: "str | torch.device | None" = None,
+    allow_network: str | Sequence[str] | None = None,
+    keep: PathLike | Sequence[PathLike] | None = None,
     budget: float | str | None = None,
     hang_timeout: float | str | None = None,
     workers: int | None = None,
@@ -151,8 +157,8 @@ def check(
         strict: Fail on whatever could not be checked.
         update: Re-record the evidence of each recipe that still passes.
         workload: Stands in for the model file, for a baseline that was tuned from Python.
-        device, budget, hang_timeout, workers, cluster, progress: As for `tune`. Its other options
-            come from the baseline.
+        device, allow_network, keep, budget, hang_timeout, workers, cluster, progress: As for
+            `tune`. Its other options come from the baseline.
 
     Returns:
         An object whose attributes are the keys of `--json`, such as `status` and `checks`.
@@ -223,6 +229,8 @@ def diagnose(
     accumulate: int | None = None,
     checkpoint: PathLike | None = None,
     device: "str | torch.device | None" = None,
+    allow_network: str | Sequence[str] | None = None,
+    keep: PathLike | Sequence[PathLike] | None = None,
     budget: float | str | None = None,
     hang_timeout: float | str | None = None,
     workers: int | None = None,
@@ -272,6 +280,8 @@ def estimate(
     precision: str | Sequence[str] | None = None,
     batch_size: int | None = None,
     compile: bool = False,
+    allow_network: str | Sequence[str] | None = None,
+    keep: PathLike | Sequence[PathLike] | None = None,
     progress: bool = True,
     **other: object,
 ) -> EstimateResult:
@@ -283,7 +293,7 @@ def estimate(
         precision: The modes. Default: all.
         batch_size: Default: that of your data.
         compile: Under `torch.compile`. Default: only where your code compiles.
-        progress: Whether to show progress on stderr.
+        allow_network, keep, progress: As for `tune`.
 
     Returns:
         An object whose attributes are the keys of `--json`, such as `estimates`.
@@ -297,7 +307,8 @@ def estimate(
         [('t4', True), ('a100', True)]
     """
     given = {"target": target, "precision": precision, "batch_size": batch_size, "compile": compile}
-    options, source = validate(EstimateOptions, given | other), _source(model)
+    permits = {"allow_network": allow_network, "keep": keep}
+    options, source = validate(EstimateOptions, given | permits | other), _source(model)
     if isinstance(source, Path) and is_yaml(source):
         raise AutoprecError(f"estimate takes a model file or a command, and not {shown(source)}")
     with _display(source.name, progress) as display:

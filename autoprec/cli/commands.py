@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from typing import Any, NoReturn
 
 import click
 
-from autoprec.cli.flags import ALL, WHERE_TO_RUN, flags, verbose
+from autoprec.cli.flags import ALL, PERMITS, WHERE_TO_RUN, flags, verbose
 from autoprec.core.errors import AutoprecError
+from autoprec.core.secrets import hidden
 from autoprec.core.version import __version__
 from autoprec.core.wording import inert
 
@@ -66,11 +68,15 @@ def check(
     """Re-run saved baselines on today's code.
 
     Each of BASELINES is a baseline, its folder, a project or a suite. Default: this project.
+    A command after `--` gives the secrets that a baseline leaves out.
     """
     from autoprec import api
     from autoprec.core.files import write_atomically
     from autoprec.reporting.text import check_text
 
+    if "--" in sys.argv and (command := sys.argv[sys.argv.index("--") + 1 :])[1:]:
+        baselines = baselines[: -len(command)]
+        os.environ.update(hidden(command)[1])
     result = api.check(*baselines, **options)
     if junit:
         from autoprec.reporting.junit import junit_xml
@@ -122,7 +128,7 @@ def diagnose(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @click.option(
     "--compile", is_flag=True, help="Under torch.compile. Default: only where your code compiles."
 )
-@flags()
+@flags(*PERMITS)
 def estimate(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
     """Estimate a step's speed and memory on GPUs that you do not have, with no training.
 
@@ -167,6 +173,7 @@ def show(baseline: Path | None, framework: str, as_json: bool) -> int:
 
     baseline = baseline or only_baseline()
     saved = load_baseline(baseline)
+    saved = saved.replace(script=saved.script and saved.script.hidden())
     today = next((row.precision for row in saved.candidates if row.today), None)
     code = snippet(saved.recipe, framework, from_script=saved.script is not None, today=today)
     if as_json:

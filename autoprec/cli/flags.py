@@ -8,7 +8,7 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_REPEATABLE = ("precision", "pin", "maximize", "minimize")
+_REPEATABLE = ("precision", "pin", "maximize", "minimize", "allow-network", "keep")
 _FLAGS: dict[str, tuple[str | None, str]] = {
     "target": ("GPU", "Answer for this GPU (t4, a100...) on the CPU: emulated and estimated."),
     "device": ("D", "The real device to run on. Default: the best one present."),
@@ -29,13 +29,16 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "accumulate": ("N", "Batches per optimizer step in your training. Default: 1."),
     "checkpoint": ("FILE", "Start from this checkpoint."),
     "out": ("DIR", "Default: reports/<model>-<device>/."),
+    "allow-network": ("HOST[:PORT]", "Let trials talk freely to this host. Repeatable."),
+    "keep": ("PATH", "Keep what trials write under this path, such as a cache. Repeatable."),
     "budget": ("TIME", "Wall-clock limit, such as 10m."),
     "hang-timeout": ("TIME", "End a trial that makes no progress for this long. Default: 10m."),
     "workers": ("N", "Run trials side by side, one per GPU."),
     "cluster": ("ADDRESS", "Run trials on the Dask scheduler at this address."),
 }
 ALL = tuple(_FLAGS)
-WHERE_TO_RUN = ("device", "budget", "hang-timeout", "workers", "cluster")
+PERMITS = ("allow-network", "keep")
+WHERE_TO_RUN = ("device", *PERMITS, "budget", "hang-timeout", "workers", "cluster")
 
 
 def verbose(command: Command) -> Command:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NoReturn
 
+from autoprec.core.secrets import redacted
 from autoprec.core.wording import inert
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -77,6 +78,7 @@ def _interrupted(*_: object) -> NoReturn:
 
 
 def _report(status: str, message: str, *, quiet: bool = False) -> None:
+    message = redacted(message)
     if not quiet:
         _write(2, inert(f"autoprec: {status}: {message}"))
     if "--json" in takewhile("--".__ne__, sys.argv):  # what follows is the script's

@@ -21,9 +21,10 @@ def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoRetur
             f"{shown(path)} was not tuned from a script, so it has no command; give one, as in "
             f"`autoprec run {shown(path)} -- python train.py`"
         )
+    script = script.revealed()
     script.require_python()
     settings = RunSettings(
-        script=script,
+        script=script.hidden(),
         recipe=baseline.recipe,
         hardware=baseline.hardware,
         guard=guard,

@@ -146,7 +146,7 @@ def _is_truncated(data: dict[str, Any]) -> bool:
 
 
 def save_baseline(baseline: Baseline, path: Path) -> None:
-    data = baseline.to_dict()
+    data = baseline.replace(script=baseline.script and baseline.script.hidden()).to_dict()
     for key in ("device", "warnings"):  # true of one machine at one moment
         del data["hardware"][key]
     if baseline.script is None:

@@ -1,6 +1,10 @@
 """The options of a run, the same on the command line, in a suite and in Python."""
 
+import os
+import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -95,7 +99,34 @@ class Method(Record):
         return Recipe(clip_norm=self.clip_norm)
 
 
-class Options(Method):
+def _host(text: str) -> str:
+    """Or the path of a Unix socket."""
+    if (text := text.strip()).startswith("/"):
+        return text
+    with suppress(ValueError):
+        address = urlsplit(f"//{text}")
+        if address.hostname and address.port != 0 and re.fullmatch(r"[\w.:\[\]-]+", text):
+            return text
+    raise ValueError(f"'{text}' is not a host; write it as db.example.com or 10.0.0.5:5432")
+
+
+def _paths(value: Any) -> Any:
+    values = [value] if isinstance(value, os.PathLike) else listed(value)
+    if not isinstance(values, list | tuple):
+        return values
+    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in values]
+
+
+class Permits(Record):
+    """What trials may do for real."""
+
+    allow_network: Annotated[
+        tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(listed)
+    ] = ()
+    keep: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_paths)] = ()
+
+
+class Options(Method, Permits):
     """The method, plus where and for how long it runs."""
 
     device: Annotated[str | None, AnyCase] = None
@@ -110,7 +141,7 @@ class Options(Method):
         return Method(**{name: getattr(self, name) for name in Method.model_fields})
 
 
-class EstimateOptions(Record):
+class EstimateOptions(Permits):
     target: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     precision: Annotated[tuple[ModeName, ...], BeforeValidator(listed)] = ()
     batch_size: Annotated[int, Field(gt=0, le=2**24)] | None = None

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from autoprec.core import secrets
 from autoprec.core.calls import Call
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
@@ -44,7 +45,14 @@ class Script(Record):
         return cls(command=tuple(map(os.fspath, words)), folder=str(Path.cwd()))
 
     def __str__(self) -> str:
-        return shlex.join(self.command)
+        return shlex.join(self.hidden().command)
+
+    def hidden(self) -> "Script":
+        """To store or to print: with a variable in place of each secret."""
+        return self.replace(command=secrets.hidden(self.command)[0])
+
+    def revealed(self) -> "Script":
+        return self.replace(command=secrets.revealed(self.command))
 
     @property
     def entry(self) -> str:
@@ -76,6 +84,7 @@ class Script(Record):
             advice = f"; start it as `python {self}`" if program.endswith(".py") else ""
             if "=" in program:
                 advice = "; set variables before `autoprec`, and the script inherits them"
+            program = self.hidden().command[0]
             raise AutoprecError(f"the command '{program}' was not found, or cannot be run{advice}")
         if _PYTHON.fullmatch(Path(found).name):
             switches = takewhile(lambda word: word.startswith("-") and word != "-m", arguments)

@@ -127,6 +127,8 @@ def _given(options: Options, file: YamlFile, keys: KeyPath) -> dict[str, Any]:
     for name in ("out", "checkpoint"):
         if given.get(name):
             given[name] = str(file.locate(given[name], (*keys, name)))
+    if "keep" in given:
+        given["keep"] = [str(file.locate(path, (*keys, "keep"))) for path in options.keep]
     return {name: value for name, value in given.items() if name in Options.model_fields}
 
 

@@ -27,7 +27,8 @@ def estimate(source: Source, options: EstimateOptions, progress: Progress) -> Es
         )
 
     def count(purpose: Purpose) -> CountedModes:
-        run = Options(val_batches=1)  # without val_data(), as little as can be is held out
+        # Without val_data(), as little as can be is held out.
+        run = Options(val_batches=1, keep=options.keep, allow_network=options.allow_network)
         card, size = newest.describe(), options.batch_size
         with open_executor(source, run, card, progress, purpose, size) as executor:
             return CountedModes(executor, possible, compile=options.compile)

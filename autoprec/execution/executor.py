@@ -12,20 +12,22 @@ import cloudpickle
 
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
-from autoprec.core.files import shown
+from autoprec.core.files import shown, writing
 from autoprec.core.findings import Fault
 from autoprec.core.options import Options
 from autoprec.core.progress import Progress
 from autoprec.core.records import Record
 from autoprec.core.results import Numerics
+from autoprec.core.runs import Run
 from autoprec.core.script import Script
+from autoprec.execution import inputs
 from autoprec.execution.journal import Journal
 from autoprec.execution.messages import AccidentError, Watch
 from autoprec.execution.pool import LocalPool, Pool, probe_machine
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.hardware.gpu import NO_KERNELS
-from autoprec.sandbox.launch import scratch_folder
-from autoprec.trials.profile import Inspect
+from autoprec.sandbox.scratch import scratch_folder
+from autoprec.trials.profile import Inspect, Profile
 from autoprec.trials.setup import Purpose, Setup
 from autoprec.trials.task import Answer, Task
 from autoprec.workload.definition import Workload
@@ -86,7 +88,7 @@ class Executor:
         self._pool, self._options = pool, options
         self.script = setup.script
         entry = Path(setup.script.folder, setup.script.entry) if setup.script else setup.model_path
-        self._code = Path(entry).parent if entry else None
+        self._code = Path(entry).parent if entry else Path.cwd()
         self._sources: dict[str, str] = {}
         self._counting = threading.Lock()
         self._watch = _watch(options, progress)._replace(advance=self._advance)
@@ -172,15 +174,31 @@ class Executor:
         watch.check()
         outcome = self._pool.run(task, watch)
         for name, digest in outcome.sources.items():
+            is_variable, is_data = name.startswith(inputs.VARIABLE), Path(name).is_absolute()
+            may_differ = is_variable or (is_data and self._options.cluster)
+            if may_differ and inputs.digest_of(name) != digest:
+                continue  # a launcher has set it, or it is on another machine
             # A worker that started later has imported other code, and the runs would not compare.
-            if self._sources.setdefault(name, digest) != digest:
+            if self._sources.setdefault(name, digest) != digest and not is_data:
                 raise AutoprecError(f"{name} changed during the run; run the command again")
-        return outcome.answer
+        return _with_notes(outcome.answer, outcome.notes)
 
     def _advance(self, passes: int) -> None:
         with self._counting:
             self.passes += passes
             self.progress.advance(passes)
+
+
+def _with_notes(answer: Record, notes: tuple[str, ...]) -> Record:
+    """Those of the sandbox. What it denied is no fault of a recipe."""
+    if isinstance(answer, Profile):
+        return answer.replace(notes=(*answer.notes, *notes))
+    if not (notes and isinstance(answer, Run)):
+        return answer
+    detail = answer.fault.detail or "" if answer.fault and answer.fault.kind == "error" else ""
+    if detail and (answer.recipe.is_plain_fp32 or "autoprec" in detail):
+        raise AutoprecError("\n".join([detail, *notes]))
+    return answer.replace(remarks=(*answer.remarks, *notes))
 
 
 def _watch(options: Options, progress: Progress) -> Watch:
@@ -225,6 +243,8 @@ def open_executor(
         batch_size=batch_size,
         device=options.device,
         emulated=emulated,
+        keep=tuple(map(_kept, options.keep)),
+        allow_network=options.allow_network,
     )
     if isinstance(source, Path):
         setup = setup.replace(model_path=str(source.resolve()))
@@ -232,9 +252,20 @@ def open_executor(
         setup = setup.replace(pickled_workload=_pickled(source))
     with ExitStack() as stack:
         if isinstance(source, Script):
-            setup = setup.replace(script=source, scratch=str(stack.enter_context(scratch_folder())))
+            script = source.revealed()
+            setup = setup.replace(script=script, scratch=str(stack.enter_context(scratch_folder())))
         pool = stack.enter_context(closing(_pool(setup, options, progress)))
         yield Executor(pool, setup, options, progress)
+
+
+def _kept(spelling: str) -> str:
+    path = Path(spelling).expanduser().resolve()
+    if not path.exists():
+        if path.suffix:
+            raise AutoprecError(f"--keep {spelling} does not exist; give its folder, or create it")
+        with writing(path):
+            path.mkdir(parents=True)
+    return str(path)
 
 
 def _pool(setup: Setup, options: Options, progress: Progress) -> Pool:

@@ -11,7 +11,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.files import write_atomically, writing
 from autoprec.core.findings import Fault
 from autoprec.core.records import Record
-from autoprec.execution.sources import digest
+from autoprec.execution.inputs import digest_of
 from autoprec.trials.task import Task
 
 
@@ -25,7 +25,7 @@ class _Entry(Record):
 
 
 class Journal:
-    """Answers by task. Those of another job, or of code that has changed, are dropped."""
+    """Answers by task. Those of another job, or of code or data that has changed, are dropped."""
 
     def __init__(
         self, path: Path | None, job: str, code: Path | None = None, hang_timeout: float = 0.0
@@ -35,6 +35,7 @@ class Journal:
         self._job = hashlib.sha256(job.encode()).hexdigest()
         self._entries: dict[str, _Entry] = {}
         self._unwritten: list[_Entry] = []
+        self._noted: set[str] = set()
         self._lock = threading.RLock()
         if path is not None:
             self._resume(path, code)
@@ -57,7 +58,7 @@ class Journal:
             answer=answer.model_dump_json(),
             is_accident=isinstance(answer, Fault),
             hang_timeout=self._hang_timeout,
-            sources=sources,
+            sources={} if isinstance(answer, Fault) else self._new_among(sources),
         )
         with self._lock:
             self._entries[entry.task] = entry
@@ -89,6 +90,13 @@ class Journal:
             with writing(self._path):
                 self._path.unlink(missing_ok=True)
 
+    def _new_among(self, sources: dict[str, str]) -> dict[str, str]:
+        """A data set may have thousands of files, so each is written once."""
+        with self._lock:
+            names = sources.keys() - self._noted
+            self._noted.update(names)
+        return {name: sources[name] for name in names}
+
     def _resume(self, path: Path, code: Path | None) -> None:
         with writing(path):
             lines = path.read_bytes().splitlines() if path.exists() else []
@@ -98,9 +106,9 @@ class Journal:
                 outdated = entry.is_accident and entry.hang_timeout != self._hang_timeout
                 if entry.job == self._job and not outdated:
                     self._entries[entry.task] = entry
-        # The job's fingerprint misses a file that is first imported in the middle of a trial.
+        # The job's fingerprint misses the data, and a file that is first imported in a trial.
         sources = {source for entry in self._entries.values() for source in entry.sources.items()}
-        if code and any(digest(code / name) != known for name, known in sources):
+        if code and any(digest_of(name, code) != known for name, known in sources):
             self._entries.clear()
         if not self._entries:
             self.discard()

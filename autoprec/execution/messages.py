@@ -13,8 +13,10 @@ class Outcome(NamedTuple):
     """Left so until it is needed: a Dask worker passes it on without importing torch."""
     passes: int
     sources: dict[str, str]
-    """A digest of each file that the worker has imported from the model's folder."""
+    """A digest of each file imported from the model's folder, and of each input by its path."""
     is_accident: bool
+    notes: tuple[str, ...] = ()
+    """What the sandbox denied or threw away."""
 
     @property
     def answer(self) -> Record:

@@ -15,14 +15,15 @@ from typing import Any, NamedTuple
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.findings import Fault
+from autoprec.core.secrets import redacted
 from autoprec.core.startup import TRIAL, hooked
+from autoprec.execution.containment import Message, sandbox_for, stop_for, with_sandbox_news
 from autoprec.execution.worker import cause_of_death
+from autoprec.sandbox import layers
 from autoprec.sandbox.launch import Sandbox
-from autoprec.trials.profile import Profile
+from autoprec.trials.profile import Inspect
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import Task
-
-Message = tuple[str, Any]
 
 _POLL_SECONDS = 0.1
 _LAST_LINES = 12
@@ -52,7 +53,7 @@ class ScriptRunner:
 
     @cached_property
     def _sandbox(self) -> Sandbox:
-        return Sandbox(*self._folders)
+        return sandbox_for(self._setup, *self._folders)
 
     def run(self, task: Task[Any]) -> Message:
         try:
@@ -68,19 +69,20 @@ class ScriptRunner:
             start.send(task)
         else:
             start = _Start(self._sandbox, self._setup, task)
-        kind, content = start.answer(self._report)
+        is_first = isinstance(task, Inspect)
+        message = start.answer(self._report)
+        kind, content = with_sandbox_news(message, start.process.plan, is_first=is_first)
         if task.trains:
             start.close()
             return kind, content
         self._waiting = start
         if kind != "answer":
             self._let_go()
-        elif isinstance(profile := pickle.loads(content[0]), Profile):
-            start.process.keep_downloads()
+        elif is_first:
+            profile = pickle.loads(content[0])
+            layers.spare_unchanged(start.process.plan)
             # It would hold a GPU's memory, or the port that the next start needs.
             self._may_wait = profile.hardware.kind == "cpu" and profile.ranks == 1
-            profile = profile.replace(notes=(*profile.notes, *self._sandbox.limits))
-            content = pickle.dumps(profile), content[1]
         return kind, content
 
     def _let_go(self) -> None:
@@ -112,6 +114,8 @@ class _Start(ExitStack):
 
     def answer(self, report: Callable[[int], None]) -> Message:
         while True:
+            if stop := stop_for(self.process.plan):
+                return stop
             status = self.process.poll()
             ready = wait([self._listener, *self._connections], _POLL_SECONDS)
             if not ready and status is not None:
@@ -144,7 +148,9 @@ class _Start(ExitStack):
     def _with_last_lines(self, message: str) -> str:
         output = _OWN_FRAME.sub("", self.process.output())
         lines = [line.rpartition("\r")[2] for line in output.rstrip().split("\n")]
-        last = textwrap.indent("\n".join(lines[-_LAST_LINES:]), "  | ")
+        last = textwrap.indent(
+            redacted("\n".join(lines[-_LAST_LINES:]), self._script.command), "  | "
+        )
         return f"{message}\nIts last lines:\n{last}" if last.strip() else message
 
 

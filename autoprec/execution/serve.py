@@ -18,11 +18,15 @@ import torch
 from autoprec.core.errors import AutoprecError
 from autoprec.core.findings import Fault
 from autoprec.core.records import Record
+from autoprec.core.secrets import redacted
 from autoprec.emulation.limits import unsupported_kernel
+from autoprec.execution import inputs
+from autoprec.execution.containment import Message
 from autoprec.execution.heap import reusing_freed_memory
-from autoprec.execution.script_runner import Message, ScriptRunner
+from autoprec.execution.script_runner import ScriptRunner
 from autoprec.execution.sources import ImportedSources
 from autoprec.instruments.placeholders import placeholders_in_use, without_weights
+from autoprec.sandbox import entry, inside, plan
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.model_file_context import EstimateContext, ModelFileContext
 from autoprec.trials.setup import Purpose
@@ -48,6 +52,10 @@ def serve(connection: Connection) -> None:
         os.environ.clear()  # the fork server's dates from when it started
         os.environ.update(environment)
         os.chdir(folder)
+        if (setup.model_path or setup.pickled_workload) and (sandbox := plan.current()):
+            entry.enter(sandbox, [setup.model_path or ""])
+            inside.install()
+            inputs.watch()
         kind = EstimateContext if setup.only_estimates else ModelFileContext
         context = kind(setup, lambda passes: connection.send(("progress", passes)))
         perform = ScriptRunner(setup, context.report).run if setup.script else _Performer(context)
@@ -78,7 +86,7 @@ class _Performer:
 def attempt(work: Callable[[], Record], sources: ImportedSources, *, emulated: bool) -> Message:
     """Its answer, or what went wrong. A "failure" is an exception in the user's own code."""
     try:
-        return "answer", (pickle.dumps(work()), sources.digests())
+        return "answer", (pickle.dumps(work()), sources.digests(), ())
     except (Exception, SystemExit) as error:
         cause = error.__cause__ or error
         if is_out_of_memory(error) or is_out_of_memory(cause):
@@ -93,7 +101,7 @@ def attempt(work: Callable[[], Record], sources: ImportedSources, *, emulated: b
                 kind="exit", summary="called sys.exit", detail=detail, called_exit=True
             )
         if not isinstance(error, AutoprecError):
-            return "bug", traceback.format_exc()
+            return "bug", redacted(traceback.format_exc())
         if isinstance(error, NeedsValues):
             return "needs-values", str(error)
         limit = unsupported_kernel(cause) if emulated else None

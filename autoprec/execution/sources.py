@@ -1,6 +1,5 @@
 """The user's Python files: which of them ran, whether they changed, and a copy for a cluster."""
 
-import hashlib
 import os
 import sys
 from contextlib import suppress
@@ -8,17 +7,11 @@ from pathlib import Path
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
+from autoprec.execution.inputs import digest
 from autoprec.workload.user_code import is_user_file
 
 MAX_SHIPPED_BYTES = 32 * 2**20
 _MARKS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-
-
-def digest(path: Path) -> str:
-    try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-    except OSError:
-        return "unreadable"
 
 
 class ImportedSources:

@@ -3,15 +3,18 @@
 import pickle
 import signal
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.findings import Fault
+from autoprec.execution.containment import sandbox_for, stop_for, with_sandbox_news
 from autoprec.execution.messages import UNWATCHED, Outcome, Watch, WorkerBug
 from autoprec.execution.process import Process, environment, start, warm_up
+from autoprec.sandbox.plan import Plan
+from autoprec.sandbox.scratch import scratch_folder
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import NeedsValues, Task
 
@@ -32,16 +35,21 @@ class Worker:
         self._process: Process | None = None
         self._ready = False
         self._passes = 0
+        self._sandbox = ExitStack()
+        self._plan: Plan | None = None
+        """A model file's code runs in the worker itself, so the worker is in a sandbox."""
 
     def run(self, task: Task[Any] | bytes, watch: Watch = UNWATCHED) -> Outcome:
         """The task may come pickled."""
         request = task if isinstance(task, bytes) else pickle.dumps(task)
-        self._passes = 0
+        self._passes, is_first = 0, not self._ready
         try:
             kind, content = self._attempt(request, watch)
             if kind == "died" and content in _FROM_OUTSIDE:
                 self.close()
                 kind, content = self._attempt(request, watch)
+            if self._plan:
+                kind, content = with_sandbox_news((kind, content), self._plan, is_first=is_first)
         except BaseException:
             self.close()
             raise
@@ -58,24 +66,38 @@ class Worker:
             kind, content = "accident", cause_of_death(content)
             if not was_ready:
                 raise AutoprecError(f"a worker process could not start: it {content.detail}")
-        pickled, sources = (pickle.dumps(content), {}) if kind == "accident" else content
-        return Outcome(pickled, self._passes, sources, kind == "accident")
+        if kind == "accident":
+            return Outcome(pickle.dumps(content), self._passes, {}, is_accident=True)
+        pickled, sources, notes = content
+        return Outcome(pickled, self._passes, sources, is_accident=False, notes=notes)
 
     def close(self) -> None:
         process, ready, self._process, self._ready = self._process, self._ready, None, False
         if process is not None:
             process.stop(wait=ready)
+        self._sandbox.close()
+        self._plan = None
+
+    def _environment(self) -> dict[str, str]:
+        if not (self.setup.model_path or self.setup.pickled_workload):
+            return environment()
+        scratch = self._sandbox.enter_context(scratch_folder())
+        cell = sandbox_for(self.setup, self._folder, scratch).cell(environment())
+        self._sandbox.callback(cell.close)
+        self._plan = cell.plan
+        return cell.environment
 
     def _attempt(self, request: bytes, watch: Watch) -> tuple[str, Any]:
         watch.check()
         if self._process is not None and self._process.connection.poll():
             self.close()  # it died while idle, which is not this task's doing
         process = self._process = self._process or start()
+        variables = {} if self._ready else self._environment()
         try:
             if not self._ready:
                 self._receive(process, watch)
                 self._ready = True
-                process.connection.send((self.setup, environment(), self._folder, sys.path))
+                process.connection.send((self.setup, variables, self._folder, sys.path))
             process.connection.send_bytes(request)
         except (EOFError, OSError):
             return "died", process.exit_code()
@@ -94,6 +116,8 @@ class Worker:
         polls = range(max(1, round(self._hang_timeout / _POLL_SECONDS)))
         for _ in polls if self._ready else count():  # importing torch is no hang either
             watch.check()
+            if self._plan and (stop := stop_for(self._plan)):
+                return stop
             if process.connection.poll(_POLL_SECONDS):
                 message: tuple[str, Any] = process.connection.recv()
                 return message

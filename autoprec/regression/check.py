@@ -206,5 +206,5 @@ def _tune_command(path: Path, source: Source, method: Method) -> str | None:
     if isinstance(source, Path):
         return shlex.join([*words, "--out", shown(path.parent)])
     folder = Path(source.folder)
-    command = shlex.join([*words, "--out", relative(path.parent, folder), "--", *source.command])
+    command = f"{shlex.join([*words, '--out', relative(path.parent, folder)])} -- {source}"
     return command if folder == Path.cwd() else f"cd {shlex.quote(shown(folder))} && {command}"

@@ -1,35 +1,26 @@
-"""What runs in each Python process of a trial. Standard library only."""
+"""What runs in each Python process of a trial."""
 
+import sys
+from functools import cache
+
+from autoprec.sandbox import denials, hub, network, programs, redirect, renaming, tls, trackers
+from autoprec.sandbox.mirror import Mirror
 from autoprec.sandbox.plan import current
 
-_stop_watching = None
 
-
+@cache
 def install() -> None:
     """Call at the start of every Python process. Does nothing outside a trial."""
-    global _stop_watching
-    if _stop_watching or (plan := current()) is None:
+    if (plan := current()) is None:
         return
-    from autoprec.sandbox import hub, renaming, trackers, url_cache
-    from autoprec.sandbox.watcher import Watcher
-
     if plan.mechanism != "overlay":
-        from autoprec.sandbox import programs, redirect
-        from autoprec.sandbox.mirror import Mirror
-
-        mirror = Mirror(plan)
-        redirect.install(mirror)
+        sys.dont_write_bytecode = True
+        redirect.install(mirror := Mirror(plan))
         programs.install(mirror)
+    if plan.mechanism == "python":
+        network.supervise_from_inside(plan)
     renaming.install()
-    url_cache.install(plan)
+    denials.install(plan)
+    tls.install(plan)
     trackers.install(plan)
     hub.install()
-    watcher = Watcher(plan)
-    watcher.install()
-    _stop_watching = watcher.stop
-
-
-def training_began() -> None:
-    """What the trial writes from now on is output, and never a download or a dataset cache."""
-    if _stop_watching:
-        _stop_watching()

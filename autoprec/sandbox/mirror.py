@@ -38,7 +38,7 @@ class Mirror:
             posix.mkdir(folder)
         posix.symlink("/", f"{self.plan.layers}/0/place")
         self._fill(self.root, "/")
-        self._open_folders(self.plan.folder.rstrip("/"))
+        self.locate(self.plan.folder, "update")
 
     def locate(self, path: str, use: Use, *, follow: bool = True) -> str:
         """Where the trial's `path` is stored, made ready for the use."""
@@ -92,9 +92,7 @@ class Mirror:
 
     def _step(self, here: str, stored: str) -> tuple[str, str | None]:
         """Where an entry is stored, and its target if it is a link."""
-        if here == self.plan.folder:  # which may lie in an unprotected place
-            stored = self.root + here
-        elif here in self.plan.unprotected:
+        if here in self.plan.unprotected and here != "/dev":  # /dev holds /dev/shm
             stored = here
         try:
             target = posix.readlink(stored)

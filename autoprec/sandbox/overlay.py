@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 
-from autoprec.sandbox import libc
-from autoprec.sandbox.plan import Plan, is_within
+from autoprec.sandbox import layers, libc
+from autoprec.sandbox.plan import SHARED_MEMORY, Plan, is_within
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
@@ -31,8 +31,9 @@ def enter(plan: Plan, words: Iterable[str]) -> None:
     _mount(None, "/", _RECURSIVE | _SLAVE)  # no mount made here reaches the rest of the machine
     view = _View(plan, likely_outputs)
     view.cover("/")
-    if not view.is_overlaid(plan.folder):
-        raise OSError(f"overlayfs cannot lie over {plan.folder}")
+    for folder in (plan.folder, SHARED_MEMORY):
+        if plan.protects(folder) and Path(folder).is_dir() and not view.is_overlaid(folder):
+            raise OSError(f"overlayfs cannot lie over {folder}")
     os.chroot(view.root)
     os.chdir(plan.folder)
 
@@ -82,7 +83,7 @@ class _View:
         stops = {*self._mounts, *self._sockets, *self._plan.unprotected}
         if not self._plan.protects(place):
             _mount(place, self.root + place, _BIND | _RECURSIVE)
-            stops = {self._plan.folder}
+            stops = set(filter(self._plan.protects, [SHARED_MEMORY]))
         elif not os.path.isdir(place):  # noqa: PTH112 (Path.is_dir raises on a broken mount)
             self._bind_read_only(place)
         elif self._overlay(place):
@@ -105,16 +106,28 @@ class _View:
 
     def _new_layer(self, place: str) -> Path:
         layer = Path(self._plan.layers, str(next(self._numbers)))
-        (layer / "work").mkdir(parents=True)
+        layer.mkdir(parents=True)
+        if place == SHARED_MEMORY:  # a DataLoader's batches must not go to disk
+            libc.call("mount", "tmpfs", str(layer), "tmpfs", 0, None)
+        (layer / "work").mkdir()
         (layer / "place").symlink_to(place)
         _make_like(layer / "files", Path(place))
         return layer
 
     def _overlay(self, place: str) -> bool:
         layer = self._new_layer(place)
+
+        def make_room(path: Path) -> Path:
+            inner = path.relative_to(place)
+            for folder in inner.parents[::-1]:
+                if not (layer / "files" / folder).exists():
+                    _make_like(layer / "files" / folder, place / folder)
+            return layer / "files" / inner
+
         for folder in self._likely_outputs:
             if Path(place) in folder.parents:
-                _make_like(layer / "files" / folder.relative_to(place), folder)
+                _make_like(make_room(folder), folder)
+        layers.take_spares(self._plan, place, make_room)
         os.chdir(layer)  # relative names need no escaping among the options
         for options in _OPTIONS:
             with suppress(OSError):

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 VARIABLE = "AUTOPREC_SANDBOX_PLAN"
 STAND_IN = "/./."  # starts the target of a link that stands in the mirror for a real entry
+SHARED_MEMORY = "/dev/shm"
 
-# "landlock" is the mirror, with the kernel refusing every write that misses it.
-Mechanism = Literal["overlay", "landlock", "mirror"]
+# All but "overlay" use the mirror. All but "python" have their system calls supervised.
+Mechanism = Literal["overlay", "landlock", "mirror", "python"]
 
 
 class Plan(NamedTuple):
@@ -16,38 +17,18 @@ class Plan(NamedTuple):
     folder: str  # the command's working folder
     shared: str  # scratch for all trials
     trial: str  # scratch for this trial
-    unprotected: list[str]  # folders that are written for real
+    unprotected: list[str]  # what is written for real
+    hosts: list[str]  # from --allow-network
 
     @property
     def layers(self) -> str:
         """Holds what the trial wrote: `N/files` lies over the folder that `N/place` links to."""
         return f"{self.trial}/layers"
 
-    @property
-    def kept(self) -> str:
-        return f"{self.shared}/kept"
-
-    @property
-    def caches(self) -> str:
-        return f"{self.shared}/caches"
-
-    @property
-    def records(self) -> str:
-        """The watcher's notes, a JSON object a line."""
-        return f"{self.trial}/records"
-
-    @property
-    def began(self) -> str:
-        """Exists once training has begun."""
-        return f"{self.trial}/began"
-
     def protects(self, path: str) -> bool:
-        # The working folder is protected even inside a place that is not, such as /dev/shm.
-        mine = is_within(path, self.folder)
-        return not any(
-            is_within(path, place) and not (mine and is_within(self.folder, place))
-            for place in self.unprotected
-        )
+        is_shared = is_within(path, SHARED_MEMORY)
+        places = (place for place in self.unprotected if not (is_shared and place == "/dev"))
+        return not any(is_within(path, place) for place in places)
 
     def encode(self) -> str:
         return json.dumps(self)

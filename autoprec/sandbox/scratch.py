@@ -19,8 +19,6 @@ _LONGEST_BASE = 40  # the path of a Unix socket below it must fit in about 100 b
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """Makes the folder, and removes it however this process ends."""
-    if os.name != "posix":
-        raise AutoprecError("a script's files can be protected only on Linux, WSL and macOS")
     base = _base()
     _sweep(base)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=base))

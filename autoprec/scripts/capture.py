@@ -19,7 +19,6 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.recipe import Recipe
 from autoprec.emulation.cuda_api import redirect_cuda
 from autoprec.emulation.patching import Function
-from autoprec.sandbox import inside
 from autoprec.scripts.context import ScriptContext
 from autoprec.scripts.graph import Output, leaves_of
 from autoprec.scripts.hooks import Backward, Hooks
@@ -266,9 +265,7 @@ class Capture(Hooks):
                 self.link.wait_for_the_end()
 
     def _begin(self) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            inside.training_began()
+        self.has_begun = True
         self.link.rank = ranks.rank()
 
     def _replayable(self, kind: StepKind, outputs: list[Output], *, is_loss: bool) -> ScriptStep:

@@ -14,9 +14,11 @@ _OBJECTS_PER_COLLECTION = 50_000
 
 def enter() -> None:
     if TRIAL in os.environ:
+        from autoprec.execution import inputs
         from autoprec.sandbox import inside
 
         inside.install()
+        inputs.watch()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
     once_imported("torch", _hook)
 

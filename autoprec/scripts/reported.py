@@ -22,6 +22,7 @@ from autoprec.core.metrics import (
     words_of,
 )
 from autoprec.core.options import Method
+from autoprec.core.secrets import redacted
 from autoprec.emulation.patching import Function, Patches
 from autoprec.scripts.frameworks import LIGHTNING_PACKAGES, Arguments, before
 
@@ -125,7 +126,7 @@ class Reported:
             self._series[key] = _Series(first, reading, self._steps(), self.samples, is_logged)
 
     def _read(self, line: str) -> None:
-        for reading in readings_in(line[:_LONGEST_LINE]):
+        for reading in readings_in(redacted(line[:_LONGEST_LINE])):
             self._note(reading, is_logged=False)
 
     def _log(self, values: Any) -> None:

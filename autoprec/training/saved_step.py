@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from autoprec.workload.checkpoints import read_tensors
 from autoprec.workload.randomness import RandomState
 
 _FORMAT = 1
+_IGNORED = b"/step-*.pt"  # it holds the user's weights, and a batch of their data
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,10 @@ class SavedStep:
             "random_state": self.random_state.to_plain(),
         }
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            _keep_out_of_git(path.parent)
             try:
-                with path.open("wb") as file:
+                with open(path, "wb", opener=partial(os.open, mode=0o600)) as file:
                     torch.save(content, file)
             except (OSError, RuntimeError) as error:
                 with suppress(OSError):
@@ -76,6 +80,14 @@ class SavedStep:
     def batch_like(self, example: Any) -> Any:
         """The saved batch in the container types of one of the workload's own."""
         return retyped(self.batch, example)
+
+
+def _keep_out_of_git(folder: Path) -> None:
+    """The folder may be one of the user's own, with rules of its own."""
+    rules = folder / ".gitignore"
+    if _IGNORED not in (rules.read_bytes().splitlines() if rules.exists() else ()):
+        with rules.open("ab") as file:
+            file.write(b"\n%s\n" % _IGNORED if file.tell() else b"%s\n/.gitignore\n" % _IGNORED)
 
 
 def _plain(value: Any) -> Any:

@@ -26,7 +26,9 @@ class Setup(Record):
     pickled_workload: bytes | None = None
     script: Script | None = None
     scratch: str | None = None
-    """Where the workers of a script keep what it has downloaded."""
+    """For the trials of a script."""
+    keep: tuple[str, ...] = ()
+    allow_network: tuple[str, ...] = ()
     method: Method = Method()
     purpose: Purpose = Purpose.TUNE
     batch_size: int | None = None

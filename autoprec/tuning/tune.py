@@ -14,6 +14,7 @@ from autoprec.core.options import Options
 from autoprec.core.progress import Progress
 from autoprec.core.results import Curves, TuneResult
 from autoprec.core.script import Script
+from autoprec.core.secrets import hidden
 from autoprec.core.suite import REPORTS
 from autoprec.evaluation.tester import evidence_of
 from autoprec.execution.executor import (
@@ -132,6 +133,11 @@ def _result(search: Search, model: str, folder: Folder, *, finished: bool) -> Tu
     if executor.hardware.kind == "cpu" and executor.hardware.warnings:
         summary = f"This answer is for the CPU. {executor.hardware.warnings[0]} {summary}"
     notes = outcome.notes(search)
+    if executor.script and (variables := hidden(executor.script.command)[1]):
+        notes += (
+            "The baseline leaves out the command's secrets. For `run` and `check`, set "
+            f"{' and '.join(variables)}, or give the command again after `--`.",
+        )
     if folder.earlier and status != "recommended":
         notes += (f"The earlier baseline, {shown(folder.baseline)}, is untouched.",)
     speedups = {c.start.variant: c.performance and c.performance.speedup for c in search.candidates}
@@ -140,7 +146,7 @@ def _result(search: Search, model: str, folder: Folder, *, finished: bool) -> Tu
         status=status,
         summary=summary,
         model=model,
-        command=executor.script and executor.script.command,
+        command=executor.script and executor.script.hidden().command,
         report=shown(folder.report),
         study=shown(folder.study) if search.study else None,
         speed_source="estimated" if executor.emulated else "measured",

@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
+from autoprec.core.secrets import redacted
 from autoprec.core.wording import encodable
 
 _PACKAGE = Path(__file__).parents[1]
@@ -100,7 +101,7 @@ def one_line(error: BaseException) -> str:
     if quoted := _traceback_in_worker(error):
         message = re.search(r"^\S*?: (.*)", quoted.rpartition('  File "')[2], re.M | re.S)
         text = message[1] if message else ""
-    text = encodable(" ".join(text.split()))
+    text = redacted(encodable(" ".join(text.split()[:400])))
     return f"{type(error).__name__}: {text:.400}" if text else type(error).__name__
 
 
@@ -149,4 +150,4 @@ def calling(what: str, function: Any = None) -> Iterator[None]:
         if frame and not code:  # as in a notebook, whose cells a worker cannot read
             code = next((f"in {at[2]}()" for at in _frames(error) if at[:2] == frame), "")
         message = f"{place}{what} {problem}" + (f"\n    {code}" if code else "")
-        raise UserCodeError(message) from error
+        raise UserCodeError(redacted(message)) from error

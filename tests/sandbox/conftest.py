@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from autoprec.core.errors import AutoprecError
-from autoprec.sandbox import landlock
-from autoprec.sandbox.launch import Sandbox, scratch_folder
+from autoprec.sandbox import denials, landlock
+from autoprec.sandbox.launch import Sandbox
+from autoprec.sandbox.scratch import scratch_folder
 
 REPOSITORY = Path(__file__).parents[2]
 PRELUDE = """\
 import os, shutil, subprocess, sys, time
 from pathlib import Path
-from autoprec.sandbox.inside import training_began
 """
 
 
@@ -40,7 +40,7 @@ def snapshot(folder):
 def machine_allows(mechanism, work, shared):
     """Found without starting a trial, so that a broken mechanism fails and is not skipped."""
     if mechanism != "overlay":
-        return mechanism == "mirror" or landlock.version() > 0
+        return mechanism != "landlock" or landlock.version() > 0
     probe = Path(tempfile.mkdtemp(dir=shared))
     for name in ("upper", "work", "view"):
         (probe / name).mkdir()
@@ -71,9 +71,11 @@ class Trials:
         self.environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(base / "home"),
+            "TORCHINDUCTOR_CACHE_DIR": str(base / "inductor"),
             "PYTHONPATH": f"{base / 'hook'}{os.pathsep}{REPOSITORY}",
             "PYTHONUNBUFFERED": "1",
         }
+        self.keep, self.hosts, self.denials = [], [], []
         self._sandbox = None
         self._before = None
 
@@ -81,7 +83,7 @@ class Trials:
     def sandbox(self):
         if self._sandbox is None:
             try:
-                self._sandbox = Sandbox(self.work, self.shared)
+                self._sandbox = Sandbox(self.work, self.shared, self.keep, self.hosts)
             except AutoprecError as error:
                 if machine_allows(os.environ["AUTOPREC_SANDBOX"], self.work, self.shared):
                     raise
@@ -99,12 +101,11 @@ class Trials:
         self._started.append(self.sandbox.start(command, self.environment))
         return self._started[-1]
 
-    def run(self, code=None, *, command=None, keep=False):
+    def run(self, code=None, *, command=None, status=0):
         trial = self.start(code, command=command)
         wait_until(lambda: trial.poll() is not None)
-        assert trial.poll() == 0, trial.output()
-        if keep:
-            trial.keep_downloads()
+        assert trial.poll() == status, trial.output()
+        self.denials = denials.read(trial.plan)
         trial.close()
         return trial.output()
 

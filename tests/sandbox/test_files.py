@@ -1,11 +1,16 @@
 """The `trials` fixture checks, after each test, that the user's files are as they were."""
 
+import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+
+from autoprec.sandbox import layers
 
 EVERYDAY_CALLS = """
 import glob, pickle, sqlite3, tarfile, tempfile, zipfile
@@ -121,40 +126,85 @@ def test_child_programs(trials):
         assert Path("out/ckpt.pt").read_text() == "new"
         assert os.system("rm -r out/old/*.txt && echo more >> notes.txt") == 0
         assert os.listdir("out/old") == [] and Path("notes.txt").read_text() == "preciousmore\\n"
-        subprocess.run(f"echo shell >{far}", shell=True, check=True)
-        assert subprocess.check_output(["cat", "absolute/far.txt"]) == b"shell\\n"
-        Path("rotate.sh").write_text("mv out previous; echo script > absolute/far.txt")
+        Path("rotate.sh").write_text("mv out previous; echo script > relative/far.txt")
         subprocess.run(["sh", "rotate.sh"], check=True)
         assert not os.path.exists("out") and Path(far).read_text() == "script\\n"
         Path("child.py").write_text(f"open({far!r}, 'w').write('python')")
         subprocess.run([sys.executable, "child.py"], check=True)
         assert Path(far).read_text() == "python"
-        subprocess.run([sys.executable, "-I", "-c", "open('mine', 'w')"], check=True)
-        assert os.path.exists("mine")
     """)
+    assert trials.denials == []
 
 
+def test_no_program_and_no_native_code_reaches_a_real_file(trials, mechanism):
+    far = trials.user / "disk/far.txt"
+    (trials.work / "tidy.sh").write_text(f"""
+        echo x > {far}; echo x > absolute/far.txt; chmod 0 {far}; touch {far}; truncate -s 0 {far}
+        ln {far} linked && echo x >> linked; mv {far} {far}.old; mkdir {far}.new; rm -f {far}
+        cd out && rm -r old
+    """)
+    trials.run("""
+        import ctypes
+        subprocess.run(["sh", "tidy.sh"])
+        libc, path = ctypes.CDLL(None), os.path.abspath("notes.txt").encode()
+        libc.open(path, os.O_WRONLY | os.O_TRUNC), libc.truncate(path, 0), libc.utime(path, None)
+        libc.fchmod(libc.open(path, os.O_RDONLY), 0), libc.unlink(path)
+    """)
+    wanted = [] if mechanism == "overlay" else [f"`--keep {far.parent}` lets it."]
+    assert [denial.message.partition(". ")[2] for denial in trials.denials[:1]] == wanted
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
+def test_shared_memory_is_protected_too(trials):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (mine := Path(folder, "cache")).write_text("precious")
+        trials.run(f"""
+            open("{mine}", "a").write("+")
+            assert open("{mine}").read() == "precious+"
+            os.system("echo x > {mine}; rm {mine}")
+            assert os.system("echo x > {folder}.new") == 0
+        """)
+        assert (mine.read_text(), Path(f"{folder}.new").exists()) == ("precious", False)
+
+
+def test_what_is_written_under_a_kept_path_stays(trials, tmp_path):
+    (tmp_path / "cache").mkdir()
+    trials.keep = [str(tmp_path / "cache")]
+    trials.run(f"""
+        Path("download").write_text("python ")
+        os.replace("download", "{tmp_path}/cache/set")
+        os.system("echo shell >> {tmp_path}/cache/set")
+    """)
+    assert (tmp_path / "cache/set").read_text() == "python shell\n"
+
+
+def test_a_large_file_that_is_opened_to_write_is_copied_again_only_if_it_changed(trials):
+    (trials.work / "features.bin").write_bytes(bytes(layers.LARGE))
+    code = """
+        with open("features.bin", "r+b") as file:
+            print(file.read(1), flush=True)
+            file.seek(0), file.write({})
+            time.sleep(0 if file.tell() else 600)
+    """
+    copies = []
+    for _ in range(2):
+        trials.wait_for(trial := trials.start(code.format(b"")), "x00")
+        [copy] = Path(trial.plan.layers).rglob("features.bin")
+        copies.append(copy.open())  # so that its number is not used again
+        trial.close()
+    with copies[0], copies[1]:
+        assert os.path.sameopenfile(*(copy.fileno() for copy in copies))
+    assert trials.run(code.format(b"!")) == trials.run(code.format(b"!")) == "b'\\x00'\n"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mechanism", ["mirror"])
-def test_a_program_that_reaches_a_file_through_a_link_or_a_parent_folder(trials):
-    (trials.work / "chain").symlink_to("absolute/.")
-    (trials.work / "loop").symlink_to("./loop")
-    for folder in ("absolute", "abs*", "chain", "out/../../disk"):
-        trials.run(f"""
-            Path("../disk/new.txt").write_text("new")
-            assert subprocess.check_output("cat {folder}/new.txt", shell=True) == b"new"
-        """)
-        trials.run(f"""
-            assert os.system("rm {folder}/far.txt loop") == 0
-            assert os.listdir("../disk") == []
-        """)
-
-
-def test_a_shell_script_as_the_command(trials):
-    (trials.work / "train.py").write_text("print(open('notes.txt').read(), end='')")
-    (trials.work / "run.sh").write_text(
-        f"rm -r out; echo new > notes.txt; {sys.executable} train.py"
-    )
-    assert trials.run(command=["sh", "run.sh"]) == "new\n"
+def test_inductor_compiles(trials):
+    trials.run("""
+        import torch
+        assert torch.compile(lambda x: x.sin() + 1)(torch.zeros(8)).sum() == 8
+    """)
+    assert trials.denials == []
 
 
 def test_modules_keep_their_real_paths_and_leave_no_bytecode(trials):
@@ -162,17 +212,6 @@ def test_modules_keep_their_real_paths_and_leave_no_bytecode(trials):
     (trials.work / "train.py").write_text("import helper; print(__file__, helper.__file__)")
     expected = [str(trials.work / "train.py"), str(trials.work / "helper.py")]
     assert trials.run(command=[sys.executable, "-m", "train"]).split() == expected
-
-
-@pytest.mark.parametrize("mechanism", ["overlay", "landlock"])
-def test_native_code_that_nothing_redirects_does_no_harm(trials, mechanism):
-    output = trials.run("""
-        import ctypes
-        libc = ctypes.CDLL(None)
-        print(libc.open(os.path.abspath("notes.txt").encode(), os.O_WRONLY | os.O_TRUNC) > 0)
-        print(libc.unlink(b"absolute/far.txt") == 0)
-    """)
-    assert output.split() == [str(mechanism == "overlay")] * 2
 
 
 @pytest.mark.parametrize("mechanism", ["landlock"])
@@ -187,17 +226,6 @@ def test_the_first_landlock_which_lets_nothing_move_between_folders(trials):
         assert Path("out/ckpt.pt").read_text() == "new"
         assert sorted(os.listdir("out")) == ["ckpt.pt", "old"]
     """)
-
-
-@pytest.mark.parametrize("mechanism", ["mirror"])
-def test_without_the_kernels_help_a_program_is_refused_if_its_files_are_too_large(trials, tmp_path):
-    large = tmp_path / "large.pt"
-    with large.open("wb") as file:
-        file.truncate(2**30)
-    trial = trials.start(f"subprocess.run(['cp', 'notes.txt', {str(large)!r}])")
-    trials.wait_for(trial, f"it could change {large}")
-    assert large.stat().st_size == 2**30
-    assert trials.sandbox.limits
 
 
 def test_two_trials_at_once_killed_in_mid_write(trials):

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from autoprec.core.errors import AutoprecError
-from autoprec.sandbox import landlock, libc
-from autoprec.sandbox.launch import Sandbox, scratch_folder
+from autoprec.sandbox import landlock, libc, mechanisms
+from autoprec.sandbox.launch import Sandbox
+from autoprec.sandbox.scratch import scratch_folder
 
 REPOSITORY = Path(__file__).parents[2]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -55,7 +56,8 @@ def test_close_kills_an_orphan_in_its_own_session(trials):
 @pytest.mark.parametrize("mechanism", ["mirror"])
 def test_killing_the_owner_kills_the_trial_and_removes_the_scratch(trials):
     owner = trials.script(f"""
-        from autoprec.sandbox.launch import Sandbox, scratch_folder
+        from autoprec.sandbox.launch import Sandbox
+        from autoprec.sandbox.scratch import scratch_folder
         with scratch_folder() as shared:
             code = "import os, time\\nif True:" + {ORPHAN!r}
             trial = Sandbox(Path.cwd(), shared).start([sys.executable, "-uc", code], os.environ)
@@ -105,6 +107,24 @@ def test_an_unknown_mechanism_is_refused(tmp_path, monkeypatch):
         Sandbox(tmp_path, tmp_path)
 
 
+def test_a_system_that_cannot_supervise_is_refused_with_the_way_on():
+    with pytest.raises(AutoprecError, match=r"it takes Linux.*AUTOPREC_SANDBOX=python"):
+        mechanisms.choose(lambda name: None if name == "python" else "it takes Linux")
+
+
+@pytest.mark.parametrize("mechanism", ["python"])
+def test_without_supervision_no_program_starts_but_python(trials):
+    output = trials.run("""
+        subprocess.run([sys.executable, "-c", "open('notes.txt', 'w'); print('child')"])
+        for start in (os.system, lambda line: subprocess.run(line.split())):
+            try:
+                start("rm ../disk/far.txt")
+            except PermissionError:
+                print("refused")
+    """)
+    assert output.split() == ["child", "refused", "refused"]
+
+
 def test_landlock_is_not_called_where_there_is_none(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(libc, "call", lambda *call: pytest.fail(f"called {call}"))
@@ -116,8 +136,11 @@ def test_landlock_is_not_called_where_there_is_none(monkeypatch):
 WITH_A_MOUNTED_DISK = """
 import os, subprocess, sys, time
 from pathlib import Path
-from autoprec.sandbox.launch import Sandbox, scratch_folder
+import trustme
+from autoprec.sandbox.launch import Sandbox
+from autoprec.sandbox.scratch import scratch_folder
 
+trustme.CA()
 base, user, disk = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 work = base / "lab" / "work"
 (work / "out").mkdir(parents=True)
@@ -129,6 +152,7 @@ for file in files:
 subprocess.run(["chown", "-R", f"{user}:{user}", work, base / disk], check=True)
 sys.executable = "/usr/bin/python3"
 os.setgroups([]); os.setgid(user); os.setuid(user)
+__import__("ctypes").CDLL(None).prctl(4, 1)  # dumpable again, as a process of that user's is
 code = f'''
 from autoprec.sandbox.inside import install
 install()
