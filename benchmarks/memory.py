@@ -89,7 +89,12 @@ def measure(trials: int, steps: int, samples: int) -> list[object]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.py").write_text(MODEL)
         printed = subprocess.check_output(
-            [sys.executable, "-c", TUNE, json.dumps({"trials": trials, "steps": steps})],
+            [
+                sys.executable,
+                "-c",
+                TUNE,
+                json.dumps({"trials": trials, "steps": steps, "keep": "."}),
+            ],
             cwd=folder,
             env={**os.environ, "SAMPLES": str(samples)},
         )

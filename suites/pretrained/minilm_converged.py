@@ -3,7 +3,6 @@
 import copy
 import functools
 import runpy
-import tempfile
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ train_data, val_data = base["train_data"], base["val_data"]
 compute_loss, build_optimizer = base["compute_loss"], base["build_optimizer"]
 
 # Delete this file after changing minilm.py or converge().
-WEIGHTS = Path(tempfile.gettempdir()) / "autoprec_minilm_converged.pt"
+WEIGHTS = Path(torch.hub.get_dir()) / "autoprec_minilm_converged.pt"  # trials keep this cache
 
 
 def converge(model):

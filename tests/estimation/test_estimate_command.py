@@ -278,12 +278,12 @@ def compute_loss(model, batch):
 def test_a_long_step_is_tested_on_part_of_each_batch_and_check_does_the_same(model_file, project):
     path = model_file(WIDE + LONG_STEP)
     options = {"precision": "fp16-mixed", "pin": "fused_optimizer", "steps": 6, "progress": False}
-    result = autoprec.tune(path, target="t4", **options)
+    result = autoprec.tune(path, target="t4", keep=".", **options)
     part = load_baseline(project / result.baseline).options.trial_batch
     assert part < 2**17 / 4
     assert any(f"first {part:,} of each batch's 131,072" in note for note in result.notes)
     assert result.evidence.performance.memory_bytes == estimate(path).estimates[0].memory_bytes
-    assert autoprec.check(strict=True, progress=False).status == "passed"
+    assert autoprec.check(strict=True, keep=".", progress=False).status == "passed"
     assert set((project / "sizes.log").read_text().split()) == {str(part)}
 
 

@@ -12,7 +12,8 @@ import autoprec
 
 psutil = pytest.importorskip("psutil")
 
-QUICK = {"target": "t4", "precision": "fp16-mixed", "steps": 12}
+# Trials signal to the test through files in the working folder.
+QUICK = {"target": "t4", "precision": "fp16-mixed", "steps": 12, "keep": "."}
 QUICK_FLAGS = [word for name, value in QUICK.items() for word in (f"--{name}", str(value))]
 
 # While a file `stall` exists, the 6th training pass of a half-precision trial creates `stalled`

@@ -108,7 +108,7 @@ def test_a_slow_mode_costs_two_steps(model_file, project):
                     pass
             return F.cross_entropy(logits, batch[1])
     """)
-    result = tune(model, device="cpu", pin="fused")
+    result = tune(model, device="cpu", pin="fused", keep=".")
     assert result.recipe == autoprec.Recipe()
     assert list(statuses(result).values()).count("slower") == 5
     assert len((project / "half-passes").read_text()) == 2 * 5

@@ -80,7 +80,8 @@ def test_a_seed_gives_the_same_batches_cached_or_not(source):
 
 
 def test_a_tune_loads_each_seeds_batches_once(tune, project):
-    result = tune("""
+    result = tune(
+        """
         def counted(name, source):
             for batch in source:
                 with open(name, "a") as log:
@@ -89,7 +90,9 @@ def test_a_tune_loads_each_seeds_batches_once(tune, project):
 
         def train_data(): return counted("train.log", batches(500, 1))
         def val_data(): return counted("val.log", batches(3, 2))
-    """)
+    """,
+        keep=".",
+    )
     seeds = result.evidence.seeds
     assert result.training_steps > 12 * seeds
     assert len((project / "train.log").read_text()) == 12 * seeds
