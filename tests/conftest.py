@@ -67,6 +67,20 @@ def _one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """A Python that has imported torch already, so that a trial starts in a tenth of the time."""
+    if sys.platform != "linux":
+        yield sys.executable
+        return
+    folder = tmp_path_factory.mktemp("warm")
+    words = [sys.executable, str(Path(__file__).with_name("warm_python.py")), str(folder)]
+    with subprocess.Popen(
+        words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
+        yield server.stdout.readline().strip()
+
+
 @pytest.fixture
 def cases():
     return CASES

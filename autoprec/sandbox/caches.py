@@ -17,8 +17,10 @@ def prepare(environment: Mapping[str, str], folder: Path) -> tuple[list[str], di
     # Not all of ~/.cache: some scripts keep their checkpoints there.
     cache = setting("XDG_CACHE_HOME", home / ".cache")
     hugging_face = setting("HF_HOME", cache / "huggingface")
-    temporary = setting("TMPDIR", Path("/tmp"))
-    inductor = setting("TORCHINDUCTOR_CACHE_DIR", temporary / f"torchinductor_{_user()}")
+    temporary, user = setting("TMPDIR", Path("/tmp")), f"uid_{os.getuid()}"
+    with suppress(KeyError, OSError):
+        user = getpass.getuser()
+    inductor = setting("TORCHINDUCTOR_CACHE_DIR", temporary / f"torchinductor_{user}")
     # Not torch_extensions: a kill in mid-build leaves a lock that hangs the next real run.
     caches = [
         setting("HF_HUB_CACHE", hugging_face / "hub"),
@@ -38,10 +40,3 @@ def prepare(environment: Mapping[str, str], folder: Path) -> tuple[list[str], di
                 real.append(str(path))
     # Without Xet's native client, a download from the Hub is plain HTTPS.
     return real, {"TORCHINDUCTOR_CACHE_DIR": str(inductor), "HF_HUB_DISABLE_XET": "1"}
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return f"uid_{os.getuid()}"

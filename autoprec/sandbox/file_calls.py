@@ -1,11 +1,8 @@
 """The functions that take a path, and what each does to it."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from autoprec.sandbox.mirror import Use
+from autoprec.sandbox.mirror import Use
 
 
 class PathArgument(NamedTuple):
@@ -17,25 +14,17 @@ class PathArgument(NamedTuple):
 
 # Each of these also takes `dir_fd` or `follow_symlinks`, where the system has them.
 OS = {
-    "os:stat": PathArgument(0, "path", "read"),
-    "os:lstat": PathArgument(0, "path", "read", follow=False),
-    "os:access": PathArgument(0, "path", "read"),
-    "os:statvfs": PathArgument(0, "path", "read"),
-    "os:getxattr": PathArgument(0, "path", "read"),
-    "os:listxattr": PathArgument(0, "path", "read"),
-    "os:mkdir": PathArgument(0, "path", "name", follow=False),
-    "os:mkfifo": PathArgument(0, "path", "name", follow=False),
-    "os:mknod": PathArgument(0, "path", "name", follow=False),
-    "os:symlink": PathArgument(1, "dst", "name", follow=False),
-    "os:truncate": PathArgument(0, "path", "update"),
-    "os:utime": PathArgument(0, "path", "update"),
-    "os:chmod": PathArgument(0, "path", "update"),
-    "os:chown": PathArgument(0, "path", "update"),
-    "os:chflags": PathArgument(0, "path", "update"),
-    "os:lchmod": PathArgument(0, "path", "update", follow=False),
-    "os:lchown": PathArgument(0, "path", "update", follow=False),
-    "os:setxattr": PathArgument(0, "path", "update"),
-    "os:removexattr": PathArgument(0, "path", "update"),
+    f"os:{name}": argument
+    for names, argument in {
+        "stat access statvfs getxattr listxattr": PathArgument(0, "path", "read"),
+        "lstat": PathArgument(0, "path", "read", follow=False),
+        "mkdir mkfifo mknod": PathArgument(0, "path", "name", follow=False),
+        "symlink": PathArgument(1, "dst", "name", follow=False),
+        "truncate utime chmod chown chflags": PathArgument(0, "path", "update"),
+        "setxattr removexattr": PathArgument(0, "path", "update"),
+        "lchmod lchown": PathArgument(0, "path", "update", follow=False),
+    }.items()
+    for name in names.split()
 }
 
 # These open the file in native code, past Python's `open`.

@@ -36,7 +36,7 @@ class Gateway:
             self._host = caller.host
 
     def serve(self, client: socket.socket, server: socket.socket) -> None:
-        sent = BufferedReader(client.makefile("rb", 0), _BLOCK)
+        sent: BufferedReader = BufferedReader(client.makefile("rb", 0), _BLOCK)
         with client, server, sent, suppress(OSError):
             try:
                 self._relay(client, server, sent)

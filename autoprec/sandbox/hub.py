@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import wraps
 from types import ModuleType
 from typing import Any
@@ -30,8 +31,6 @@ def _patch(module: ModuleType) -> None:
 def _skipped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def skip(api: Any, *args: Any, **kwargs: Any) -> Any:
-        from concurrent.futures import Future
-
         result = _result(name, api.endpoint, kwargs.get("repo_id", args[0] if args else None))
         if not kwargs.get("run_as_future"):
             return result
@@ -52,11 +51,5 @@ def _result(name: str, endpoint: str, repo: Any) -> Any:
         oid = "0" * 40
         # CommitInfo parses the address, and takes an endpoint only in some versions.
         own = {"_endpoint": endpoint} if "_endpoint" in module.CommitInfo.__annotations__ else {}
-        return module.CommitInfo(
-            commit_url=f"{url}/commit/{oid}",
-            commit_message="",
-            commit_description="",
-            oid=oid,
-            **own,
-        )
+        return module.CommitInfo(f"{url}/commit/{oid}", "", "", oid, **own)
     return None

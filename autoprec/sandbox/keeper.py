@@ -130,17 +130,14 @@ def _kill_descendants(leader: int) -> None:
         if sys.platform != "linux":  # orphans leave the family there, but not the group
             with suppress(OSError):
                 os.killpg(leader, signal.SIGKILL)
-        if not [process for process in family[1:] if _kill(process)]:
+        alive = 0
+        for process in family[1:]:
+            with suppress(OSError):
+                os.kill(process, signal.SIGKILL)
+                alive += 1
+        if not alive:
             return
         time.sleep(0.005)
-
-
-def _kill(process: int) -> bool:
-    try:
-        os.kill(process, signal.SIGKILL)
-    except OSError:
-        return False
-    return True
 
 
 def _parents() -> dict[int, int]:

@@ -24,9 +24,8 @@ def version() -> int:
 
 def allow_writes_only_in(folders: Iterable[str]) -> None:
     """For this process and all that it starts."""
-    if not version():  # on macOS, these numbers are other system calls
+    if not (rights := sum(bits for since, bits in _RIGHTS.items() if since <= version())):
         raise OSError("this system has no Landlock")
-    rights = sum(bits for since, bits in _RIGHTS.items() if since <= version())
     rules = libc.call("syscall", _CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
     for folder in folders:
         with suppress(FileNotFoundError):

@@ -1,5 +1,6 @@
 """Making a trial's sandbox, starting a command in it, and ending it."""
 
+import json
 import os
 import signal
 import tempfile
@@ -7,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from autoprec.core.files import writing
 from autoprec.sandbox import caches, layers, mechanisms, tls, trackers
 from autoprec.sandbox.keeper import Keeper, remove
 from autoprec.sandbox.plan import VARIABLE, Mechanism, Plan
@@ -26,7 +28,7 @@ class Cell:
         self.plan = plan._replace(unprotected=[*plan.unprotected, *real])
         variables |= tls.prepare(plan, environment) | trackers.switches(plan)
         own = {name: value for name, value in environment.items() if name not in _DESKTOP}
-        self.environment = own | variables | {"PWD": plan.folder, VARIABLE: self.plan.encode()}
+        self.environment = own | variables | {"PWD": plan.folder, VARIABLE: json.dumps(self.plan)}
         self._supervisor = Supervisor(self.plan)
 
     def close(self) -> None:
@@ -81,10 +83,11 @@ class Sandbox:
         self.mechanism: Mechanism = mechanisms.choose(self._failure)
 
     def cell(self, environment: Mapping[str, str], mechanism: Mechanism | None = None) -> Cell:
-        trial = tempfile.mkdtemp(prefix="t", dir=self._shared)
-        real = [*_SYSTEM, trial, str(self.exchange), *self._keep]
-        places = str(self._folder), str(self._shared), trial
-        return Cell(Plan(mechanism or self.mechanism, *places, real, self._hosts), environment)
+        with writing(self._shared):
+            trial = tempfile.mkdtemp(prefix="t", dir=self._shared)
+            real = [*_SYSTEM, trial, str(self.exchange), *self._keep]
+            places = str(self._folder), str(self._shared), trial
+            return Cell(Plan(mechanism or self.mechanism, *places, real, self._hosts), environment)
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> Sandboxed:
         return Sandboxed(self.cell(environment), command)

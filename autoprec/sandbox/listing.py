@@ -1,9 +1,10 @@
 """What `os.scandir` gives under the mirror: entries with the script's paths, and no stand-ins."""
 
-# No pathlib: this runs at the start of every process, and pathlib is slow to import.
+# No pathlib: a path may be bytes, and its trailing slash matters.
 # ruff: noqa: PTH112, PTH113, PTH114, PTH116, PTH118
 
 import os
+from contextlib import closing
 from typing import Any
 
 
@@ -17,9 +18,6 @@ class Entry:
 
     def __fspath__(self) -> Any:
         return self.path
-
-    def __repr__(self) -> str:
-        return f"<DirEntry {self.name!r}>"
 
     def is_symlink(self) -> bool:
         return self._stored.is_symlink() and os.path.islink(self._stored.path)
@@ -44,21 +42,13 @@ class Entry:
         return self.stat(follow_symlinks=False).st_ino
 
 
-class Listing:
+class Listing(closing[Any]):
     def __init__(self, stored: Any, prefix: Any) -> None:
-        self._stored, self._prefix = stored, prefix
+        super().__init__(self)
+        self._stored, self._prefix, self.close = stored, prefix, stored.close
 
     def __iter__(self) -> "Listing":
         return self
 
     def __next__(self) -> Entry:
         return Entry(next(self._stored), self._prefix)
-
-    def __enter__(self) -> "Listing":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stored.close()

@@ -12,6 +12,7 @@ import fcntl
 import io
 import os
 import posix
+import shutil
 import stat
 import threading
 from collections.abc import Iterator
@@ -135,7 +136,9 @@ class Mirror:
             posix.chmod(new, stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
             posix.unlink(mine)
         elif stat.S_ISREG(status.st_mode):
-            _copy(source if keep_data else os.devnull, new)
+            original = io.FileIO(source if keep_data else os.devnull)
+            with original, io.BufferedWriter(io.FileIO(new, "w")) as copy:
+                shutil.copyfileobj(original, copy)
             posix.chmod(new, stat.S_IMODE(status.st_mode))
         else:  # a pipe or a device holds no data
             return source
@@ -166,9 +169,3 @@ class Mirror:
             fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough after another thread's fork
             posix.close(lock)
             self._thread.locked = False
-
-
-def _copy(source: str, target: str) -> None:
-    with io.FileIO(source) as reader, io.BufferedWriter(io.FileIO(target, "w")) as writer:
-        while block := reader.read(1 << 20):
-            writer.write(block)

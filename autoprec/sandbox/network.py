@@ -1,6 +1,5 @@
 """Which connections a trial makes for real. Any other goes through a gateway."""
 
-import ipaddress
 import os
 import socket
 import threading
@@ -34,10 +33,9 @@ def is_open(plan: Plan, address: Address) -> bool:
 
 
 def is_allowed(plan: Plan, host: str, port: int) -> bool:
-    for allowed in (urlsplit(f"//{text}") for text in plan.hosts if not text.startswith("/")):
-        if allowed.port in (None, port) and host.lower() in names_of(allowed.hostname or ""):
-            return True
-    return False
+    allowed = (urlsplit(f"//{text}") for text in plan.hosts if not text.startswith("/"))
+    names = (one.hostname or "" for one in allowed if one.port in (None, port))
+    return any(host.lower() in names_of(name) for name in names)
 
 
 def names_of(host: str) -> set[object]:
@@ -100,4 +98,4 @@ def supervise_from_inside(plan: Plan) -> None:
 
 
 def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET if ipaddress.ip_address(host).version == 4 else socket.AF_INET6
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -144,10 +144,7 @@ class _View:
             if entry.is_symlink():
                 (files / entry.name).symlink_to(Path(entry).readlink())
                 continue
-            if entry.is_dir():
-                (files / entry.name).mkdir()
-            else:
-                (files / entry.name).touch()
+            (Path.mkdir if entry.is_dir() else Path.touch)(files / entry.name)
             self._cover_if_reachable(entry.path)
 
     def _bind_read_only(self, place: str) -> None:

@@ -30,9 +30,6 @@ class Plan(NamedTuple):
         places = (place for place in self.unprotected if not (is_shared and place == "/dev"))
         return not any(is_within(path, place) for place in places)
 
-    def encode(self) -> str:
-        return json.dumps(self)
-
 
 def current() -> Plan | None:
     text = os.environ.get(VARIABLE)

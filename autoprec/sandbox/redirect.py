@@ -1,6 +1,6 @@
 """Sends the file functions of Python, and of a few native libraries, to the mirror."""
 
-# No pathlib: this runs at the start of every process, and pathlib is slow to import.
+# No pathlib: a path may be bytes, and its trailing slash matters.
 # ruff: noqa: PTH112
 
 import errno
@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from autoprec.sandbox import file_calls, listing
 from autoprec.sandbox.file_calls import PathArgument
@@ -26,18 +27,14 @@ def install(mirror: Mirror) -> None:
     special: dict[str, Function] = {
         "builtins:open": _open,
         "os:open": _os_open,
-        "os:unlink": _remove,
-        "os:remove": _remove,
-        "os:rmdir": _remove,
-        "os:rename": _rename,
-        "os:replace": _rename,
+        **dict.fromkeys(("os:unlink", "os:remove", "os:rmdir"), _remove),
+        **dict.fromkeys(("os:rename", "os:replace"), _rename),
         "os:link": _link,
         "os:readlink": _readlink,
         "os:listdir": _listdir,
         "os:scandir": _scandir,
         "os:chdir": _chdir,
-        "os:getcwd": _getcwd,
-        "os:getcwdb": _getcwd,
+        **dict.fromkeys(("os:getcwd", "os:getcwdb"), _getcwd),
         file_calls.SQLITE: _connect,
     }
     for target, function in special.items():
@@ -177,8 +174,6 @@ def _open_natively(
 
 
 def _connect(mirror: Mirror, original: Function, database: Any, *args: Any, **kwargs: Any) -> Any:
-    from urllib.parse import quote, unquote, urlsplit
-
     name = os.fsdecode(database)
     address = urlsplit(name) if name.startswith("file:") else None
     path = unquote(address.path) if address else name

@@ -1,14 +1,14 @@
 """Renaming still works where the sandbox has put the two names on different file systems."""
 
-# No pathlib: this runs at the start of every process, and pathlib is slow to import.
-# ruff: noqa: PTH112, PTH114
-
 import errno
 import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
 from autoprec.sandbox.replacing import replace
+
+_MOVING = ".autoprec-moving"
 
 
 def install() -> None:
@@ -20,20 +20,8 @@ def _rename(original: Callable[..., None], src: Any, dst: Any, **folders: int | 
     try:
         return original(src, dst, **folders)
     except OSError as error:
-        if error.errno != errno.EXDEV or any(folders.values()):
+        is_moving = os.fsdecode(dst).endswith(_MOVING)  # `move` tries a rename first
+        if error.errno != errno.EXDEV or is_moving or any(folders.values()):
             raise
-    import shutil
-
-    is_folder = os.path.isdir(src) and not os.path.islink(src)
-    copy = f"{os.fsdecode(dst).rstrip('/')}.{os.getpid()}.moving"
-    remove: Callable[[Any], None] = shutil.rmtree if is_folder else os.unlink
-    if is_folder:
-        shutil.copytree(os.fsdecode(src), copy, symlinks=True)
-    else:
-        shutil.copy2(os.fsdecode(src), copy, follow_symlinks=False)
-    try:
-        original(copy, dst)
-    except OSError:
-        remove(copy)
-        raise
-    return remove(src)
+    beside = f"{os.fsdecode(dst).rstrip('/')}.{os.getpid()}{_MOVING}"
+    return original(shutil.move(os.fsdecode(src), beside), dst)

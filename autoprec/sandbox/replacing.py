@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from importlib import import_module
+from pkgutil import resolve_name
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -67,11 +67,7 @@ class _Builtin:
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = {"posix": "os", "_io": "io"}.get(self.__module__, self.__module__)
-        return _find, (module, self._original.__name__)
-
-
-def _find(module: str, name: str) -> Any:
-    return getattr(import_module(module), name)
+        return resolve_name, (f"{module}:{self._original.__name__}",)
 
 
 def _function(original: Any, around: Around) -> Callable[..., Any]:

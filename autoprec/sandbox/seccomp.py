@@ -36,7 +36,8 @@ _ONLY_WITH = {"open": (1, _WRITES), "openat": (2, _WRITES), "sendto": (4, 2**32 
 _LOAD, _IF_EQUAL, _IF_ANY, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _HOLD, _FAIL = 0x7FFF0000, 0x7FC00000, 0x50000
 _RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
-_SET_NO_NEW_PRIVILEGES, _SET_FILTER, _NO_SLOWDOWN, _NEW_LISTENER = 38, 1, 4, 8
+_SET_NO_NEW_PRIVILEGES, _SET_FILTER = 38, 1
+_FLAGS = 4 | 8  # leave speculative execution as fast as it is; return a listener
 
 
 def hold(names: Iterable[str]) -> int:
@@ -57,8 +58,8 @@ def hold(names: Iterable[str]) -> int:
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *one) for one in program))
     libc.call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    header, flags = struct.pack("HP", len(program), ctypes.addressof(code)), _NO_SLOWDOWN
-    return libc.call("syscall", numbers["seccomp"], _SET_FILTER, flags | _NEW_LISTENER, header)
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    return libc.call("syscall", numbers["seccomp"], _SET_FILTER, _FLAGS, header)
 
 
 class HeldCall(NamedTuple):

@@ -43,7 +43,8 @@ class Supervisor:
     def _dispatch(self, call: HeldCall) -> None:
         with suppress(OSError):
             if call.name == "listen":
-                self._own_listeners.add(str(self._socket_of(call).stat().st_ino))
+                listener = call.process / f"fd/{call.arguments[0]}"
+                self._own_listeners.add(str(listener.stat().st_ino))
             if call.name == "listen" or self._writes.is_harmless(call):
                 return call.answer(None)
         # It may wait for a server, or for a process that holds the mirror's lock.
@@ -61,7 +62,7 @@ class Supervisor:
     def _route(self, call: HeldCall) -> int | None:
         pointer = 1 if call.name == "connect" else 4
         address = _address(call, call.read(pointer, min(call.arguments[pointer + 1], 128)))
-        protocol = os.getxattr(self._socket_of(call), "system.sockprotoname")
+        protocol = os.getxattr(call.process / f"fd/{call.arguments[0]}", "system.sockprotoname")
         is_stream = protocol.startswith((b"TCP", b"UNIX-STREAM")) or protocol == b"UNIX\0"
         if address is None or network.is_open(self._plan, address) or self._is_own(address):
             return None
@@ -81,9 +82,6 @@ class Supervisor:
         rows = (line.split() for table in tables for line in table.splitlines()[1:])
         ports = {int(row[1][-4:], 16) for row in rows if row[9] in self._own_listeners}
         return address[1] in ports and network.is_local(address[0])
-
-    def _socket_of(self, call: HeldCall) -> Path:
-        return call.process / f"fd/{call.arguments[0]}"
 
 
 def _address(call: HeldCall, packed: bytes) -> network.Address | None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from types import ModuleType
 from typing import Any
 
@@ -47,14 +48,9 @@ def install(plan: Plan) -> None:
     once_imported("clearml", lambda clearml: clearml.Task.set_offline(True))
     once_imported("trackio", _forget_trackio_remotes)
     replace("wandb:login", lambda *_, **__: True)
-    replace(
-        "mlflow.tracking._tracking_service.utils:_resolve_tracking_uri",
-        lambda *_, **__: _mlflow_store(plan),
-    )
-    replace(
-        "mlflow.tracking._model_registry.utils:_resolve_registry_uri",
-        lambda *_, **__: _mlflow_store(plan),
-    )
+    for package, store in (("_tracking_service", "tracking"), ("_model_registry", "registry")):
+        target = f"mlflow.tracking.{package}.utils:_resolve_{store}_uri"
+        replace(target, lambda *_, **__: _mlflow_store(plan))
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they name what that store lacks
         os.environ.pop(name, None)
 
@@ -71,8 +67,6 @@ def _forget_trackio_remotes(_: ModuleType) -> None:
 def _force(
     forced: dict[str, Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    from inspect import signature
-
     known = signature(original)
     call = known.bind_partial(*args, **kwargs)
     call.arguments.update({name: forced[name] for name in forced if name in known.parameters})

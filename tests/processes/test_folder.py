@@ -2,7 +2,7 @@
 
 import os
 import resource
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -36,8 +36,13 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def test_a_disk_that_fills_during_the_trials(earlier):
-    with pytest.raises(AutoprecError, match="cannot write out/"), files_limited_to(2000):
+def test_a_disk_that_fills_during_the_trials(earlier, monkeypatch):
+    def stage(self, description, passes_left):
+        if "fp16" in description:
+            later.enter_context(files_limited_to(2000))
+
+    monkeypatch.setattr(Progress, "stage", stage)
+    with pytest.raises(AutoprecError, match="cannot write out/"), ExitStack() as later:
         tune("model.py", out="out")
 
 

@@ -41,20 +41,6 @@ for step in range(1000):
 BASELINE = Path(__file__).parents[1] / "formats" / "2" / "emulated.yaml"
 
 
-@pytest.fixture(scope="session")
-def python(tmp_path_factory):
-    """A Python that has imported torch already, so that a trial starts in a tenth of the time."""
-    if sys.platform != "linux":
-        yield sys.executable
-        return
-    folder = tmp_path_factory.mktemp("warm")
-    words = [sys.executable, str(Path(__file__).with_name("warm_python.py")), str(folder)]
-    with subprocess.Popen(
-        words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as server:
-        yield server.stdout.readline().strip()
-
-
 @pytest.fixture
 def script(project, python):
     """Writes train.py, and returns its command."""

@@ -49,7 +49,7 @@ def test_only_the_first_fault_is_saved_and_no_file_is_overwritten(project):
         _, _, step = guarded("bf16-mixed", project)
         with pytest.warns(GuardWarning):
             assert not any(step(torch.full((16, 4), torch.inf)) for _ in range(3))
-    assert sorted(path.name for path in project.iterdir()) == ["step-1-2.pt", "step-1.pt"]
+    assert sorted(path.name for path in project.glob("*.pt")) == ["step-1-2.pt", "step-1.pt"]
 
 
 def test_start_up_skips_are_no_fault_but_a_collapse_is(project):
@@ -115,7 +115,7 @@ def test_growth_is_warned_of_before_it_overflows_and_the_saved_step_replays(case
     assert "trunk" in messages[0]
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
-    [saved] = (project / "autoprec-faults").iterdir()
+    [saved] = (project / "autoprec-faults").glob("*.pt")
     result = autoprec.diagnose(case, replay=saved, target="t4", progress=False)
     assert (result.status, result.findings[0].cause) == ("faulty", "overflow")
     assert result.findings[0].module.startswith("trunk.")
