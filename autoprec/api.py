@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
 from autoprec.core.files import shown
-from autoprec.core.options import EstimateOptions, Method, Options
+from autoprec.core.options import EstimateOptions, Method, Options, Permits
 from autoprec.core.progress import Progress
 from autoprec.core.records import validate
 from autoprec.core.results import (
@@ -186,9 +186,11 @@ def check(
         warm_up()
         from autoprec.regression.check import check_baseline
 
+        unset = (name for name in Permits.model_fields if not getattr(parsed, name))
+        options = parsed.replace(**{name: getattr(found[entry], name) for name in unset})
         try:
             return check_baseline(
-                entry, parsed, display, strict=strict, update=update, workload=workload
+                entry, options, display, strict=strict, update=update, workload=workload
             )
         except AutoprecError as error:
             return BaselineCheck(baseline=shown(entry), status="error", error=str(error))
@@ -196,7 +198,7 @@ def check(
     def title(entry: Path | BrokenJob) -> str:
         return entry.resolve().parent.name if isinstance(entry, Path) else entry.name
 
-    results = _each(check_one, found, title, progress, side_by_side=bool(parsed.cluster))
+    results = _each(check_one, list(found), title, progress, side_by_side=bool(parsed.cluster))
     if len(results) == 1 and results[0].error:
         raise AutoprecError(results[0].error)
     result = CheckResult(

@@ -82,7 +82,9 @@ class Script(Record):
         found = shutil.which(Path(self.folder, program) if os.sep in program else program)
         if found is None:
             advice = f"; start it as `python {self}`" if program.endswith(".py") else ""
-            if "=" in program:
+            if not arguments and " " in program:
+                advice = "; give its words without quotes around them all"
+            elif "=" in program:
                 advice = "; set variables before `autoprec`, and the script inherits them"
             program = self.hidden().command[0]
             raise AutoprecError(f"the command '{program}' was not found, or cannot be run{advice}")

@@ -25,7 +25,9 @@ _ORDINARY_TOKEN = re.compile(
     r"|last|max|min|num|n|new|reg|register|sub) ?token"
 )
 _NO_SECRET = re.compile(r"|true|false|yes|no|none|null|[01]|\$\{?\w+\}?|\*+", re.IGNORECASE)
-_OPTION = re.compile(r"--?([A-Za-z][\w.-]*)")
+# With no dashes, it is a key as yacs takes them: `--opts WANDB.TOKEN value`.
+_OPTION = re.compile(r"(?:--?|(?=[^\W_]+[._]))([A-Za-z][\w.-]*)")
+_OPTION_IN_TEXT = re.compile(r"""(?<!\S)--([\w.-]+) +(?!-)["']?([^\s"']+)""")
 _WHOLE_ASSIGNMENT = re.compile(r"([+\w.-]+)=(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])([\w.-]+)(?:\s?=\s?|["']:\s*|(?<=uthorization):\s*)["']?"""
@@ -98,7 +100,7 @@ def _in_text(text: str) -> Iterator[tuple[str, int, int]]:
     found = [
         *(
             (one[1], *one.span(2))
-            for one in _ASSIGNMENT.finditer(text)
+            for one in (*_ASSIGNMENT.finditer(text), *_OPTION_IN_TEXT.finditer(text))
             if _is_secret(*one.groups())
         ),
         *(("password", *one.span(1)) for one in _URL_PASSWORD.finditer(text)),

@@ -36,7 +36,7 @@ def with_sandbox_news(message: Message, plan: Plan, *, is_first: bool) -> Messag
     kind, content = stop_for(plan) or message
     denied = [_sentence(one) for one in denials.read(plan)[:_MOST_DENIALS] if not one.stops]
     if kind in ("error", "failure"):
-        return kind, "\n".join([content, *denied])
+        return kind, "\n".join([*denied, content])
     if kind == "accident":
         return kind, content.replace(detail="\n".join([content.detail or "", *denied]))
     if kind != "answer":

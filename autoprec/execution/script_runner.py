@@ -19,7 +19,7 @@ from autoprec.core.secrets import redacted
 from autoprec.core.startup import TRIAL, hooked
 from autoprec.execution.containment import Message, sandbox_for, stop_for, with_sandbox_news
 from autoprec.execution.worker import cause_of_death
-from autoprec.sandbox import layers
+from autoprec.sandbox import denials, layers
 from autoprec.sandbox.launch import Sandbox
 from autoprec.trials.profile import Inspect
 from autoprec.trials.setup import Setup
@@ -140,7 +140,8 @@ class _Start(ExitStack):
         if status < 0 or (status and self._is_trial):
             fault: Fault = cause_of_death(status)
             return "accident", fault.replace(detail=self._with_last_lines(fault.detail or ""))
-        problem = f"fails by itself, with status {status}"
+        alone = "" if denials.read(self.process.plan) else " by itself,"
+        problem = f"fails{alone} with status {status}"
         if status == 0:
             problem = "ended without training: it never called backward() and an optimizer's step()"
         return "error", self._with_last_lines(f"`{self._script}` {problem}")

@@ -7,36 +7,43 @@ from pathlib import Path
 from autoprec.core.baseline import FILE_NAME, baseline_path, baselines_under, load_baseline
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
+from autoprec.core.options import Permits
 from autoprec.core.suite import REPORTS, BrokenJob, SuiteJob, is_suite, load_suite
 from autoprec.hardware.catalogue import find_gpu
 
+Found = dict[Path | BrokenJob, Permits]
+"""Each with what its suite lets trials do."""
 
-def find_baselines(arguments: Sequence[Path]) -> list[Path | BrokenJob]:
+
+def find_baselines(arguments: Sequence[Path]) -> Found:
     """Each argument is a baseline, its folder, a project, or a suite."""
     if arguments:
-        return list(dict.fromkeys(found for path in arguments for found in _expand(path)))
+        return dict(found for path in arguments for found in _expand(path))
     if found := sorted(REPORTS.glob(f"*/{FILE_NAME}")):
-        return list(found)
+        return dict.fromkeys(found, Permits())
     raise AutoprecError(f"no {REPORTS}/*/{FILE_NAME} to check; run `autoprec tune` first")
 
 
-def _expand(path: Path) -> Iterator[Path | BrokenJob]:
+def _expand(path: Path) -> Iterator[tuple[Path | BrokenJob, Permits]]:
     if not (path / FILE_NAME).exists() and (found := baselines_under(path)):
-        yield from found
+        yield from dict.fromkeys(found, Permits()).items()
         return
     try:
         baseline = baseline_path(path)
         jobs = load_suite(path, {}) if is_suite(path) else None
     except AutoprecError as error:
-        yield BrokenJob(shown(path), str(error))
+        yield BrokenJob(shown(path), str(error)), Permits()
         return
     if jobs is None:
-        yield baseline
+        yield baseline, Permits()
     for job in jobs or ():
+        if isinstance(job, BrokenJob):
+            yield job, Permits()
+            continue
         try:
-            yield from _baselines_of(job) if isinstance(job, SuiteJob) else [job]
+            yield from ((baseline, job.options) for baseline in _baselines_of(job))
         except AutoprecError as error:
-            yield BrokenJob(job.name, str(error))
+            yield BrokenJob(job.name, str(error)), Permits()
 
 
 def _baselines_of(job: SuiteJob) -> list[Path]:

@@ -3,6 +3,7 @@
 import os
 import posix
 import socket
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -50,6 +51,6 @@ def _enter_mirror(plan: Plan) -> None:
     temporary.symlink_to(
         mirror.locate(usual if usual and Path(usual).is_dir() else "/tmp", "update")
     )
-    os.environ["TMPDIR"] = str(temporary)
+    os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # the importer writes past `os`
     os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` rewrites the index

@@ -17,7 +17,7 @@ OS = {
     f"os:{name}": argument
     for names, argument in {
         "stat access statvfs getxattr listxattr": PathArgument(0, "path", "read"),
-        "lstat": PathArgument(0, "path", "read", follow=False),
+        "lstat readlink": PathArgument(0, "path", "read", follow=False),
         "mkdir mkfifo mknod": PathArgument(0, "path", "name", follow=False),
         "symlink": PathArgument(1, "dst", "name", follow=False),
         "truncate utime chmod chown chflags": PathArgument(0, "path", "update"),

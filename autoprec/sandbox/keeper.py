@@ -14,6 +14,7 @@ from typing import IO, NoReturn
 
 from autoprec.sandbox import libc
 
+MADE_ELSEWHERE = "made-"  # starts the name of a link to what a trial made outside its folder
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); from autoprec.sandbox.keeper import main; "
@@ -82,6 +83,10 @@ def main(owner: int, folder: str, command: list[str]) -> None:
 
 
 def remove(folder: Path) -> None:
+    with suppress(OSError):  # another keeper is at the same work
+        for link in (*folder.glob(f"{MADE_ELSEWHERE}*"), *folder.glob(f"*/{MADE_ELSEWHERE}*")):
+            shutil.rmtree(made := link.readlink(), ignore_errors=True)
+            made.unlink(missing_ok=True)
     for attempt in range(20):
         shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():

@@ -30,20 +30,25 @@ def install(mirror: Mirror) -> None:
         **dict.fromkeys(("os:unlink", "os:remove", "os:rmdir"), _remove),
         **dict.fromkeys(("os:rename", "os:replace"), _rename),
         "os:link": _link,
-        "os:readlink": _readlink,
         "os:listdir": _listdir,
         "os:scandir": _scandir,
         "os:chdir": _chdir,
-        **dict.fromkeys(("os:getcwd", "os:getcwdb"), _getcwd),
+        **dict.fromkeys(("os:getcwd", "os:getcwdb", "os:readlink"), _as_seen),
         file_calls.SQLITE: _connect,
     }
     for target, function in special.items():
         replace(target, partial(function, mirror))
     replace(file_calls.HDF5, partial(_open_natively, mirror, 1, "name"))
     replace(file_calls.ARROW, partial(_open_natively, mirror, 0, "path"))
+    for name in ("open", "unlink") if sys.platform == "linux" else ():
+        replace(f"_posixshmem:shm_{name}", partial(_in_shared_memory, getattr(os, name)))
     sys.path_hooks.insert(0, partial(_find_modules, mirror, list(sys.path_hooks)))
     # From inside the mirror, native code that makes a file by a relative name makes it there.
     os.chdir(".")
+
+
+def _in_shared_memory(function: Function, _: Function, name: str, *args: Any, **kwargs: Any) -> Any:
+    return function(f"/dev/shm/{name}", *args, **kwargs)
 
 
 def _is_path(value: object) -> bool:
@@ -134,11 +139,6 @@ def _link(mirror: Mirror, original: Function, src: Any, dst: Any, **kwargs: Any)
     original(source, _locate(mirror, dst, "name", False, kwargs.get("dst_dir_fd")), **kwargs)
 
 
-def _readlink(mirror: Mirror, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    argument = PathArgument(0, "path", "read", follow=False)
-    return _as_seen(mirror, _redirect(mirror, argument, original, *args, **kwargs))
-
-
 def _listdir(mirror: Mirror, original: Function, path: Any = None) -> Any:
     folder = _path_of(path) if isinstance(path, int) else "." if path is None else path
     return _redirect(mirror, PathArgument(0, "path", "read"), original, folder)
@@ -155,12 +155,8 @@ def _chdir(mirror: Mirror, original: Function, path: Any) -> None:
     _redirect(mirror, PathArgument(0, "path", "update"), original, folder)
 
 
-def _getcwd(mirror: Mirror, original: Function) -> Any:
-    return _as_seen(mirror, original())
-
-
-def _as_seen(mirror: Mirror, stored: str | bytes) -> str | bytes:
-    seen = mirror.as_seen(os.fsdecode(stored))
+def _as_seen(mirror: Mirror, original: Function, /, *args: Any, **kwargs: Any) -> str | bytes:
+    seen = mirror.as_seen(os.fsdecode(stored := original(*args, **kwargs)))
     return os.fsencode(seen) if isinstance(stored, bytes) else seen
 
 

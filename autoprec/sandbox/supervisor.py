@@ -27,7 +27,6 @@ class Supervisor:
         """Once the trial's processes have ended."""
         with self._door, suppress(OSError):
             self._door.shutdown(socket.SHUT_RDWR)
-        self._writes.clean_up()
 
     def _serve(self) -> None:
         with suppress(OSError, ValueError), self._door.accept()[0] as trial:

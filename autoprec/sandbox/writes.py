@@ -3,11 +3,10 @@
 import errno
 import os
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from autoprec.sandbox.denials import Caller
-from autoprec.sandbox.keeper import remove
+from autoprec.sandbox.keeper import MADE_ELSEWHERE
 from autoprec.sandbox.mirror import Mirror, Use
 from autoprec.sandbox.plan import SHARED_MEMORY, Plan, is_within
 from autoprec.sandbox.seccomp import HeldCall
@@ -35,7 +34,6 @@ class Writes:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._mirror = plan, Mirror(plan)
-        self._shared: set[Path] = set()  # semaphores and the like, which must be in /dev/shm
 
     def is_harmless(self, call: HeldCall) -> bool:
         return call.name in CALLS and not any(self._harms(call, *one) for one in _paths(call))
@@ -48,15 +46,11 @@ class Writes:
                 option = shlex.join(["--keep", str(real.parent)])
                 Caller(self._plan, call.process).deny(
                     f"a program or native code could not write in {real.parent}, since the "
-                    f"{self._plan.mechanism} sandbox cannot redirect it. `{option}` lets it."
+                    f"{self._plan.mechanism} sandbox cannot redirect that path. "
+                    f"`{option}` lets trials write there for real."
                 )
                 return -errno.EACCES
         return None
-
-    def clean_up(self) -> None:
-        for entry in list(self._shared):
-            with suppress(OSError):
-                (remove if entry.is_dir() and not entry.is_symlink() else Path.unlink)(entry)
 
     def _harms(self, call: HeldCall, path: str, use: Use) -> Path | None:
         if path.startswith(("/proc/", "/dev/std", "/dev/fd/")):  # they mean the caller's own
@@ -65,10 +59,11 @@ class Writes:
         real = Path(os.path.realpath(folder), name)
         if not self._plan.protects(str(real)) or (call.name.startswith("mk") and real.exists()):
             return None
-        if real.parent.is_relative_to(SHARED_MEMORY):
-            if not os.path.lexists(entry := Path(*real.parts[:4])):
-                self._shared.add(entry)
-            return None if entry in self._shared else real
+        if real.parent.is_relative_to(SHARED_MEMORY):  # semaphores and the like must be there
+            note = Path(self._plan.trial, MADE_ELSEWHERE + real.parts[3])
+            if not (os.path.lexists(entry := Path(*real.parts[:4])) or note.is_symlink()):
+                note.symlink_to(entry)
+            return None if note.is_symlink() else real
         return real
 
 

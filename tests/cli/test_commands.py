@@ -116,8 +116,8 @@ def test_a_project_stands_for_its_baselines(command, project):
     for path in paths:
         path.parent.mkdir(parents=True)
         shutil.copy(BASELINE, path)
-    assert find_baselines([project / "work"]) == paths
-    assert find_baselines([project / "work" / "reports"]) == paths
+    assert list(find_baselines([project / "work"])) == paths
+    assert list(find_baselines([project / "work" / "reports"])) == paths
     assert "name one: reports/a, reports/b" in command("show", cwd="work").stderr
 
 

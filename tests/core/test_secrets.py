@@ -16,6 +16,8 @@ SHAPED = "hf_" + "madeup" * 6
         "--api-key madeup1 --apiKey madeup2",
         "--password 'made up, madeup'",
         "+wandb.api_key=madeup",
+        "--opts WANDB.TOKEN madeup1 api_key madeup2",
+        "--then 'python upload.py --token madeup'",
         "--db postgres://me:madeup@x@host/db",
         "--dsn 'host=db password=madeup'",
         "--url 'https://host/data?format=csv&access_token=madeup'",
@@ -43,7 +45,7 @@ def test_a_secret_is_hidden_and_comes_back_from_the_environment(line, monkeypatc
         "--max_tokens=77 --max_token 512 --tokenizer gpt2",
         "--eos_token '</s>' --placeholder_token=<cat> --pad-token [PAD]",
         "--use_auth_token --lr 3 --use_auth_token True",
-        "--token_file ~/.token --text_key caption --key image --two_pass fast",
+        "--token_file ~/.token --text_key caption --key image --two_pass fast --mode auth train",
         "--data https://me@host:8080/sk-learn-models-and-their-data-sets",
     ],
 )

@@ -150,7 +150,11 @@ def test_no_program_and_no_native_code_reaches_a_real_file(trials, mechanism):
         libc.open(path, os.O_WRONLY | os.O_TRUNC), libc.truncate(path, 0), libc.utime(path, None)
         libc.fchmod(libc.open(path, os.O_RDONLY), 0), libc.unlink(path)
     """)
-    wanted = [] if mechanism == "overlay" else [f"`--keep {far.parent}` lets it."]
+    wanted = (
+        []
+        if mechanism == "overlay"
+        else [f"`--keep {far.parent}` lets trials write there for real."]
+    )
     assert [denial.message.partition(". ")[2] for denial in trials.denials[:1]] == wanted
 
 
@@ -163,8 +167,15 @@ def test_shared_memory_is_protected_too(trials):
             assert open("{mine}").read() == "precious+"
             os.system("echo x > {mine}; rm {mine}")
             assert os.system("echo x > {folder}.new") == 0
+            from multiprocessing.shared_memory import SharedMemory
+            (made := SharedMemory("{Path(folder).name}.segment", create=True, size=8)).buf[0] = 7
+            assert (found := SharedMemory(made.name)).buf[0] == 7
+            os._exit(0)
         """)
-        assert (mine.read_text(), Path(f"{folder}.new").exists()) == ("precious", False)
+        assert (mine.read_text(), list(Path("/dev/shm").glob(f"{mine.parent.name}.*"))) == (
+            "precious",
+            [],
+        )
 
 
 def test_what_is_written_under_a_kept_path_stays(trials, tmp_path):

@@ -117,3 +117,27 @@ def test_a_search_resumes_unless_an_input_has_changed(script, tune, project, mon
     assert not resumes_after(lambda: (project / "config.json").write_text("5000"))
     assert not resumes_after(lambda: (project / "extra.csv").touch())
     assert not resumes_after(lambda: monkeypatch.setenv("OFFSET", "5000"))
+
+
+@pytest.mark.parametrize("kind", ["mirror", "python"])
+def test_a_model_file_s_loader_may_have_workers(model_file, monkeypatch, kind):
+    monkeypatch.setenv("AUTOPREC_SANDBOX", kind)
+    path = model_file("""
+    def train_data():
+        return torch.utils.data.DataLoader(batches(4, 1), batch_size=None, num_workers=1)
+    """)
+    options = {"target": "t4", "precision": "fp32", "steps": 6, "hang_timeout": 30}
+    assert autoprec.tune(path, **options, progress=False).status == "recommended"
+
+
+def test_check_lets_a_suite_s_job_do_what_the_suite_allows(model_file, project):
+    with servers.bucket() as judge:
+        model_file(f"import urllib.request; urllib.request.urlopen('{judge.url}/score', b'x')")
+        job = (
+            f"model: model.py, target: t4, precision: fp32, steps: 6, allow-network: '{judge.host}'"
+        )
+        (project / "suite.yaml").write_text(f"jobs: [{{{job}}}]")
+        autoprec.tune("suite.yaml", progress=False)
+        assert autoprec.check("suite.yaml", progress=False).status == "passed"
+        with pytest.raises(autoprec.AutoprecError, match="--allow-network"):
+            autoprec.check(progress=False)
