@@ -7,12 +7,12 @@ from autoprec.core.version import __version__
 
 if TYPE_CHECKING:
     from autoprec.api import check, diagnose, estimate, probe, tune
-    from autoprec.core.baseline import load_recipe
     from autoprec.core.errors import AutoprecError
-    from autoprec.core.recipe import Recipe
-    from autoprec.training.guard import Guard, GuardWarning
-    from autoprec.training.precision import apply
-    from autoprec.workload.definition import Workload
+    from autoprec.jobs.baseline import load_recipe
+    from autoprec.jobs.workload import Workload
+    from autoprec.recipes.recipe import Recipe
+    from autoprec.step.guard import Guard, GuardWarning
+    from autoprec.step.precision import apply
 
 __all__ = [
     "AutoprecError",
@@ -33,15 +33,15 @@ __all__ = [
 # Resolved on first use, so that `--help` and the pytest plugin never wait for torch.
 _HOMES = {
     "AutoprecError": "core.errors",
-    "Guard": "training.guard",
-    "GuardWarning": "training.guard",
-    "Recipe": "core.recipe",
-    "Workload": "workload.definition",
-    "apply": "training.precision",
+    "Guard": "step.guard",
+    "GuardWarning": "step.guard",
+    "Recipe": "recipes.recipe",
+    "Workload": "jobs.workload",
+    "apply": "step.precision",
     "check": "api",
     "diagnose": "api",
     "estimate": "api",
-    "load_recipe": "core.baseline",
+    "load_recipe": "jobs.baseline",
     "probe": "api",
     "tune": "api",
 }

@@ -9,13 +9,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
 from autoprec.core.files import shown
-from autoprec.core.options import EstimateOptions, Method, Options, Permits
-from autoprec.core.progress import Progress
 from autoprec.core.records import validate
-from autoprec.core.results import (
+from autoprec.hardware.catalogue import find_gpu
+from autoprec.hardware.devices import Hardware
+from autoprec.jobs.options import EstimateOptions, Method, Options, Permits
+from autoprec.jobs.progress import Progress
+from autoprec.jobs.results import (
     BaselineCheck,
     CheckResult,
     DiagnoseResult,
@@ -25,14 +26,13 @@ from autoprec.core.results import (
     TuneResult,
     worst_status,
 )
-from autoprec.core.script import Script
-from autoprec.core.suite import REPORTS, BrokenJob, SuiteJob, is_yaml, load_suite
-from autoprec.execution.worker import warm_up
-from autoprec.hardware.catalogue import find_gpu
+from autoprec.jobs.script import Script
+from autoprec.jobs.suite import REPORTS, BrokenJob, SuiteJob, is_yaml, load_suite
+from autoprec.jobs.workload import Workload
+from autoprec.process.forking import warm_up
+from autoprec.reporting.display import ProgressDisplay, in_notebook
 from autoprec.reporting.estimates import estimate_text
-from autoprec.reporting.progress import ProgressDisplay, in_notebook
 from autoprec.reporting.text import check_text, diagnose_text, suite_text, tune_text
-from autoprec.workload.definition import Workload
 
 if TYPE_CHECKING:
     import torch
@@ -176,7 +176,7 @@ def check(
     if wrong := [path for path in baselines if not isinstance(path, str | os.PathLike)]:
         raise AutoprecError(f"expected each baseline's path, not a {type(wrong[0]).__name__}")
     parsed = _options(given)
-    from autoprec.regression.discovery import find_baselines
+    from autoprec.regression.finding import find_baselines
 
     found = find_baselines([Path(path) for path in baselines])
 
@@ -267,7 +267,7 @@ def diagnose(
         parsed = parsed.replace(trial_batch=parsed.trial_batch or sys.maxsize)
     with _display(source.name, progress) as display:
         warm_up()
-        from autoprec.tuning.diagnose import diagnose
+        from autoprec.search.diagnose import diagnose
 
         result = diagnose(
             source, parsed, display, scan=scan, replay=Path(replay) if replay else None
@@ -315,7 +315,7 @@ def estimate(
         raise AutoprecError(f"estimate takes a model file or a command, and not {shown(source)}")
     with _display(source.name, progress) as display:
         warm_up()
-        from autoprec.estimation.estimate import estimate
+        from autoprec.cost.estimate import estimate
 
         result = estimate(source, options, display)
     return _inline(result, estimate_text)
@@ -340,7 +340,7 @@ def probe(*, target: str | None = None, device: "str | torch.device | None" = No
             raise AutoprecError("give a --target or a --device, not both")
         return find_gpu(target).describe()
     warm_up()
-    from autoprec.execution.pool import probe_machine
+    from autoprec.process.pool import probe_machine
 
     return probe_machine(_options({"device": device}).device)
 
@@ -354,7 +354,7 @@ def _tune(
 ) -> TuneResult:
     warm_up()  # the workers' import of torch overlaps with this process's
     from autoprec.reporting.html import report_html
-    from autoprec.tuning.tune import tune
+    from autoprec.search.tune import tune
 
     return tune(source, options, display, report_html, name=name, reports=reports)
 

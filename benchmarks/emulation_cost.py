@@ -11,10 +11,10 @@ from common import MODELS, interleaved_ratio, loss
 from tabulate import tabulate
 
 import autoprec
-from autoprec.core.modes import Mode
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.training.layout import allow_tf32
-from autoprec.training.precision import MissingFormatWarning
+from autoprec.recipes.modes import Mode
+from autoprec.step.precision import MissingFormatWarning
+from autoprec.torch_compat.tf32_switches import allow_tf32
 
 GOAL = 1.2
 MODES = [mode for mode in Mode if not mode.uses_fp8]  # torchao emulates that one

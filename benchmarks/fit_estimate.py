@@ -3,7 +3,7 @@
     python benchmarks/fit_estimate.py CLONES [--cache FOLDER]
 
 CLONES is a folder with the repositories that measured_kernels.py names. The results go into
-autoprec/hardware/calibration.py, gpus.csv and docs/estimate-model.md.
+autoprec/cost/calibration.py, gpus.csv and docs/estimate-model.md.
 """
 
 import argparse
@@ -17,10 +17,10 @@ from published_speedups import Ratios, pooled, ratios_of, summary
 from published_steps import Row, counts_of, published_rows
 from scipy.optimize import least_squares
 
-from autoprec.hardware.calibration import Calibration
+from autoprec.cost.calibration import Calibration
+from autoprec.cost.kernel_time import Device
+from autoprec.cost.prediction import estimate
 from autoprec.hardware.catalogue import Gpu, all_gpus
-from autoprec.hardware.estimate import estimate
-from autoprec.hardware.kernel_time import Device
 
 # Round guesses. A constant stays near its own only where no measurement depends on it.
 GUESS = Calibration(

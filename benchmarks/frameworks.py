@@ -24,8 +24,8 @@ from tabulate import tabulate
 from torch import nn
 
 import autoprec
-from autoprec.core.baseline import load_baseline, save_baseline
-from autoprec.workload.model_file import import_workload
+from autoprec.frontends.model_file.loading import import_workload
+from autoprec.jobs.baseline import load_baseline, save_baseline
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 STEPS, TOLERANCE = 10, 1e-3

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoprec.core.op_counts import Kernel, Size
+from autoprec.cost.counter import Counter
+from autoprec.cost.flops import rnn
+from autoprec.cost.op_counts import Kernel, Size
 from autoprec.hardware.catalogue import find_gpu
-from autoprec.instruments.counter import Counter
-from autoprec.instruments.flops import rnn
 
 # Of each card and kind in the two large sets, so that neither outweighs the rest.
 SAMPLE = 60

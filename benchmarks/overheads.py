@@ -21,9 +21,9 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 import autoprec
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.instruments.tracer import Tracer
+from autoprec.frontends.model_file.loop import ModelFileLoop
+from autoprec.tracing.tracer import Tracer
 from autoprec.trials.context import WorkerContext
-from autoprec.trials.loop import ModelFileLoop
 from autoprec.trials.plan import Plan
 from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.setup import Setup

@@ -14,8 +14,8 @@ import numpy as np
 from published_steps import Row, Step, counts_of, published_rows
 from tabulate import tabulate
 
+from autoprec.cost.prediction import estimate
 from autoprec.hardware.catalogue import find_gpu
-from autoprec.hardware.estimate import estimate
 
 
 class Ratios(NamedTuple):

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import autoprec
-from autoprec.core.op_counts import OpCounts
+from autoprec.cost.count_step import count_step
+from autoprec.cost.op_counts import OpCounts
+from autoprec.cost.placeholders import placeholders_in_use, without_weights
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.emulation.randomness import paired_randomness
-from autoprec.instruments.op_counts import count_step
-from autoprec.instruments.placeholders import placeholders_in_use, without_weights
-from autoprec.training.tf32 import allow_tf32
+from autoprec.torch_compat.tf32_switches import allow_tf32
 
 OPTIMIZERS = {
     "none": partial(torch.optim.SGD, lr=0.1),  # the least that `autoprec estimate` can be given

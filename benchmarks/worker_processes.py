@@ -28,7 +28,7 @@ from types import ModuleType, SimpleNamespace
 import psutil
 from tabulate import tabulate
 
-from autoprec.execution.worker import Worker
+from autoprec.process.worker import Worker
 from autoprec.trials.setup import Setup
 
 CRASHES = 3

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autoprec.instruments.compiler import compiling_afresh
+from autoprec.torch_compat.compiler import compiling_afresh
 
 CASES = Path(__file__).parents[1] / "suites" / "cases"
 

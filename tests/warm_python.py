@@ -17,9 +17,9 @@ from types import ModuleType
 
 import torch._dynamo
 
-import autoprec.scripts.real_run
-import autoprec.scripts.tasks  # noqa: F401
-from autoprec.core.startup import RUN, TRIAL
+import autoprec.frontends.script.real_run
+import autoprec.frontends.script.start  # noqa: F401
+from autoprec.jobs.environment import RUN, TRIAL
 
 STAND_IN = """\
 #!{python} -IS
@@ -98,7 +98,7 @@ def take_over(connection):
 
 take_over(serve(Path(sys.argv[1])))
 if TRIAL in os.environ or RUN in os.environ:
-    from autoprec.scripts.entry import enter
+    from autoprec.frontends.script.attach import enter
 
     enter()
 path = Path(sys.argv[0]).resolve()

@@ -43,7 +43,7 @@ def tune(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
     file (`autoprec init` writes one) or a suite.
     """
     from autoprec import api
-    from autoprec.core.results import SuiteResult
+    from autoprec.jobs.results import SuiteResult
     from autoprec.reporting.text import suite_text, tune_text
 
     result = api.tune(_source(source), **options)
@@ -166,8 +166,8 @@ def show(baseline: Path | None, framework: str, as_json: bool) -> int:
 
     BASELINE may be left out if reports/ holds only one.
     """
-    from autoprec.core.baseline import baseline_path, load_baseline, only_baseline
     from autoprec.core.files import shown
+    from autoprec.jobs.baseline import baseline_path, load_baseline, only_baseline
     from autoprec.reporting.snippets import snippet
     from autoprec.reporting.text import baseline_text
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from autoprec.core.baseline import baseline_path, load_baseline
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
-from autoprec.core.script import RunSettings, Script
-from autoprec.core.startup import RUN, hooked
+from autoprec.jobs.baseline import baseline_path, load_baseline
+from autoprec.jobs.environment import RUN, hooked
+from autoprec.jobs.script import RunSettings, Script
 
 
 def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoReturn:

@@ -1,1 +1,1 @@
-"""Recipes, options, results, the verdict and the files that hold them. Imports no torch."""
+"""How every layer reports bad input: errors, records, files, secrets and the user's lines."""

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from autoprec.core.findings import Cause, Diagnosis, Finding
-from autoprec.core.knobs import Problem
 from autoprec.diagnosis.beyond_precision import phase_of
 from autoprec.diagnosis.drift import drift
 from autoprec.diagnosis.replay import Trace, replay
-from autoprec.instruments.tracer import Op
+from autoprec.recipes.knobs import Problem
+from autoprec.tracing.tracer import Op
+from autoprec.trials.replayable import ReplayableStep
 from autoprec.trials.same_step import is_cache_stale
-from autoprec.trials.step import ReplayableStep
+from autoprec.verdict.findings import Cause, Diagnosis, Finding
 
 # Without the cache, the gradients must be this much nearer to fp32's for it to be blamed.
 _GAIN = 2.0

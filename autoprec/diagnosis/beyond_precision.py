@@ -2,16 +2,16 @@
 
 import math
 
-from autoprec.core.findings import Diagnosis, Finding, Phase
-from autoprec.core.knobs import Problem, Switch
-from autoprec.core.recipe import KNOBS, Recipe, knobs_that_reach
-from autoprec.core.runs import Run
+from autoprec.core.user_code import one_line
 from autoprec.diagnosis.culprits import number, subject
 from autoprec.diagnosis.non_finite import origin_of
 from autoprec.diagnosis.replay import Trace
-from autoprec.trials.step import ReplayableStep, StepKind
-from autoprec.workload.batches import batch_size, tensors_in
-from autoprec.workload.user_code import one_line
+from autoprec.recipes.knobs import Problem, Switch
+from autoprec.recipes.recipe import KNOBS, Recipe, knobs_that_reach
+from autoprec.tensors.batches import batch_size, tensors_in
+from autoprec.trials.replayable import ReplayableStep, StepKind
+from autoprec.verdict.findings import Diagnosis, Finding, Phase
+from autoprec.verdict.runs import Run
 
 _LOWER_RATES = (0.3, 0.1, 0.03, 0.01, 0.001)
 _OUTLIER = 20.0

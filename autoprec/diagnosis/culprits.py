@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from autoprec.core.findings import Cause, Finding
-from autoprec.core.formats import format_of
-from autoprec.instruments.tracer import Op
+from autoprec.recipes.formats import format_of
+from autoprec.tracing.tracer import Op
+from autoprec.verdict.findings import Cause, Finding
 
 
 @dataclass(frozen=True)

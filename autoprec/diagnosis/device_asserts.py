@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-from autoprec.core.findings import Diagnosis, Finding
-from autoprec.core.knobs import Problem
-from autoprec.core.recipe import Recipe
 from autoprec.diagnosis.replay import replay
-from autoprec.instruments.tracer import Op
+from autoprec.recipes.knobs import Problem
+from autoprec.recipes.recipe import Recipe
+from autoprec.tracing.tracer import Op
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.task import Task
+from autoprec.verdict.findings import Diagnosis, Finding
 
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "nll_loss", "_embedding_bag")
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autoprec.core.formats import FP16, TF32, format_of
-from autoprec.core.limits import LIMITS
 from autoprec.diagnosis.culprits import Culprit, number, subject
 from autoprec.diagnosis.replay import Trace
-from autoprec.instruments.ops import PRODUCTS, SATURATING, SCATTERED_SUMS
-from autoprec.instruments.tracer import Op, counterparts
+from autoprec.recipes.formats import FP16, TF32, format_of
+from autoprec.tensors.ops import PRODUCTS, SATURATING, SCATTERED_SUMS
+from autoprec.tracing.tracer import Op, counterparts
+from autoprec.verdict.limits import LIMITS
 
 # An op stands out if it is this wrong, and this many times more wrong than its inputs.
 _LARGE_ERROR, _JUMP = 0.05, 4.0

@@ -2,10 +2,10 @@
 
 import re
 
-from autoprec.core.findings import Cause, Finding
+from autoprec.core.user_code import one_line
 from autoprec.diagnosis.culprits import Culprit, edit_for_constant
 from autoprec.diagnosis.replay import Raised
-from autoprec.workload.user_code import one_line
+from autoprec.verdict.findings import Cause, Finding
 
 _BAD_INDEX = re.compile(r"out of (range|bounds)")
 _MIXED_DTYPES = re.compile(r"Half|BFloat16|float16")

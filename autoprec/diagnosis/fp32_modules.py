@@ -6,8 +6,8 @@ from functools import cache
 from torch import nn
 
 from autoprec.diagnosis.culprits import Culprit
-from autoprec.instruments.ops import PRODUCTS
-from autoprec.instruments.tracer import Op
+from autoprec.tensors.ops import PRODUCTS
+from autoprec.tracing.tracer import Op
 
 Kept = frozenset[str]
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from autoprec.core.findings import Cause, Diagnosis, Finding
-from autoprec.core.formats import FP16
-from autoprec.core.knobs import Choice, Problem
-from autoprec.core.measures import Comparison
-from autoprec.core.recipe import KNOBS, Recipe
 from autoprec.core.wording import parameter_share
 from autoprec.diagnosis.replay import replay
-from autoprec.training.precision import Precision
-from autoprec.trials.step import ReplayableStep, backward
+from autoprec.recipes.formats import FP16
+from autoprec.recipes.knobs import Choice, Problem
+from autoprec.recipes.recipe import KNOBS, Recipe
+from autoprec.step.precision import Precision
+from autoprec.trials.replayable import ReplayableStep, backward
+from autoprec.verdict.findings import Cause, Diagnosis, Finding
+from autoprec.verdict.measures import Comparison
 
 _USE_FP32_WEIGHTS = "Use a mode that updates fp32 weights: fp16-master or a mixed mode."
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 
-from autoprec.core.formats import FP16, Format, format_of
 from autoprec.diagnosis.culprits import Culprit, edit_for_constant, number, subject
 from autoprec.diagnosis.exceptions import culprit_of_exception
 from autoprec.diagnosis.replay import Trace
-from autoprec.instruments.ops import FILLS, PRODUCTS
-from autoprec.instruments.ranges import peak_of
-from autoprec.instruments.tracer import Op, counterparts
+from autoprec.recipes.formats import FP16, Format, format_of
+from autoprec.tensors.ops import FILLS, PRODUCTS
+from autoprec.tracing.ranges import peak_of
+from autoprec.tracing.tracer import Op, counterparts
 
 _FINITE_MASK = "mask with -1e4, and not with the lowest number or -inf"
 # Ops that give inf or NaN for an operand of zero.

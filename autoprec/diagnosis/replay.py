@@ -10,22 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Recipe
-from autoprec.instruments import bulk
-from autoprec.instruments.ops import sample_of
-from autoprec.instruments.tracer import SAMPLE_SIZE, Op, Tracer
-from autoprec.trials.model_state import ModelState, disturb
-from autoprec.trials.sensitivity import weights_outside
-from autoprec.trials.step import ReplayableStep, StepKind, module_that_raised, strict_fp32
-from autoprec.trials.unrounded import unrounded
-from autoprec.workload.user_code import (
+from autoprec.core.user_code import (
     UserCodeError,
     calling,
     innermost_frame,
     is_out_of_memory,
     source_line,
 )
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
+from autoprec.tensors.ops import sample_of
+from autoprec.torch_compat import bulk
+from autoprec.tracing.tracer import SAMPLE_SIZE, Op, Tracer
+from autoprec.trials.model_state import ModelState, disturb
+from autoprec.trials.replayable import ReplayableStep, StepKind, module_that_raised, strict_fp32
+from autoprec.trials.sensitivity import weights_outside
+from autoprec.trials.unrounded import unrounded
 
 
 @dataclass(frozen=True)

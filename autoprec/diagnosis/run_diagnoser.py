@@ -4,21 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from autoprec.core.findings import Diagnosis, Fault, Finding, Phase
-from autoprec.core.knobs import Problem
-from autoprec.core.learning import diverged, loss_exploded, ruinous
-from autoprec.core.limits import LIMITS
-from autoprec.core.measures import Comparison, Measure, Pair, movements, rounding_noise
-from autoprec.core.runs import Run
-from autoprec.core.verdict import judge
 from autoprec.diagnosis import half_optimizer
 from autoprec.diagnosis.autocast_cache import cache_at_fault
 from autoprec.diagnosis.beyond_precision import bad_data, divergence, in_fp32_too
-from autoprec.diagnosis.fp8 import fp8_at_fault
+from autoprec.diagnosis.fp8_rounding import fp8_at_fault
 from autoprec.diagnosis.replay import replay
 from autoprec.diagnosis.step_diagnoser import StepDiagnoser
+from autoprec.recipes.knobs import Problem
 from autoprec.trials.recorder import RunRecorder
-from autoprec.trials.step import ReplayableStep, losses_of, strict_fp32
+from autoprec.trials.replayable import ReplayableStep, losses_of, strict_fp32
+from autoprec.verdict.findings import Diagnosis, Fault, Finding, Phase
+from autoprec.verdict.judge import judge
+from autoprec.verdict.learning import diverged, loss_exploded, ruinous
+from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.measures import Comparison, Measure, Pair, movements, rounding_noise
+from autoprec.verdict.runs import Run
 
 
 class RunDiagnoser:

@@ -5,12 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from autoprec.core import wording
-from autoprec.core.findings import Diagnosis, Finding
-from autoprec.core.formats import format_of
-from autoprec.core.growth import PeakHistory
-from autoprec.core.knobs import Problem
-from autoprec.core.limits import LIMITS
-from autoprec.core.recipe import Recipe
 from autoprec.core.wording import parameter_share
 from autoprec.diagnosis.beyond_precision import outlying_sample, phase_of
 from autoprec.diagnosis.culprits import Culprit, number
@@ -18,7 +12,13 @@ from autoprec.diagnosis.drift import Drift, drift, last_rounded
 from autoprec.diagnosis.fp32_modules import Fp32ModuleSearch, Kept, covers
 from autoprec.diagnosis.non_finite import find_culprit
 from autoprec.diagnosis.replay import Trace, replay
-from autoprec.trials.step import ReplayableStep, StepKind
+from autoprec.recipes.formats import format_of
+from autoprec.recipes.knobs import Problem
+from autoprec.recipes.recipe import Recipe
+from autoprec.trials.replayable import ReplayableStep, StepKind
+from autoprec.verdict.findings import Diagnosis, Finding
+from autoprec.verdict.growth import PeakHistory
+from autoprec.verdict.limits import LIMITS
 
 # A remedy leaves more room than the verdict asks for, because other batches will go higher.
 _MENDED_HEADROOM = 3.0

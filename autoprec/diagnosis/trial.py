@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from autoprec.core.findings import Diagnosis, Finding
-from autoprec.core.runs import Run
 from autoprec.diagnosis.half_optimizer import lost_second_moment
 from autoprec.diagnosis.run_diagnoser import RunDiagnoser
+from autoprec.frontends.model_file.loop import run_plan
 from autoprec.trials.context import WorkerContext
-from autoprec.trials.loop import run_plan
 from autoprec.trials.plan import Plan
 from autoprec.trials.task import Task
+from autoprec.verdict.findings import Diagnosis, Finding
+from autoprec.verdict.runs import Run
 
 _OTHER_TRAINING_BATCHES = 4
 

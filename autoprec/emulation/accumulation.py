@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 
 from autoprec.emulation.casts import HALVES
 from autoprec.emulation.cumsum import cumsum_in_half
-from autoprec.emulation.overrides import Kernel, Override
 from autoprec.emulation.upsampling import linear_upsampling_backward
+from autoprec.torch_compat.overrides import Kernel, Override
 
 _SCATTERS = (
     *("scatter_add", "scatter_add_", "scatter_add.out"),

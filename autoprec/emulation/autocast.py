@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autoprec.emulation.casts import FLOATS, cast, float_dtypes, without_autocast
-from autoprec.emulation.overrides import Kernel, Override, aten_op
+from autoprec.torch_compat.overrides import Kernel, Override, aten_op
 
 _KEY = "AutocastCPU"
 # The CPU has the same rule for these, and its C++ kernels are quicker than ours.

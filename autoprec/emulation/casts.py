@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoprec.workload.containers import leaves, map_leaves
+from autoprec.tensors.containers import leaves, map_leaves
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from autoprec.emulation.casts import HALVES
-from autoprec.emulation.overrides import Kernel
+from autoprec.torch_compat.overrides import Kernel
 
 _MIN_LEVELS, _MAX_LEVELS = 5, 10
 

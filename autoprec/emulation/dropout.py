@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoprec.emulation.overrides import Kernel
+from autoprec.torch_compat.overrides import Kernel
 
 
 def fused_dropout(native: Kernel, values: Tensor, p: float, train: bool) -> Any:

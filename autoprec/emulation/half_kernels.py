@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocast
 from autoprec.emulation.dropout import fused_dropout
-from autoprec.emulation.overrides import COMPOSITE, Kernel, Override
+from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override
 
 _PRODUCTS = (
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"),

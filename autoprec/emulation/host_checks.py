@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoprec.emulation.overrides import Kernel, Override, overriding
+from autoprec.torch_compat.overrides import Kernel, Override, overriding
 
 
 def raising_like_the_cpu(device: torch.device) -> AbstractContextManager[None]:

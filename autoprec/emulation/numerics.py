@@ -8,9 +8,9 @@ import torch
 from autoprec.emulation.accumulation import accumulation_overrides
 from autoprec.emulation.autocast import autocast_overrides
 from autoprec.emulation.half_kernels import half_overrides
-from autoprec.emulation.overrides import overriding
 from autoprec.emulation.recurrent import half_rnn_overrides, tf32_rnn_overrides
 from autoprec.emulation.tf32 import tf32_overrides
+from autoprec.torch_compat.overrides import overriding
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autoprec.emulation.casts import HALVES, cast, float_dtypes
 from autoprec.emulation.dropout import fused_dropout
-from autoprec.emulation.overrides import COMPOSITE, Kernel, Override, overriding
+from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override, overriding
 
 # rand, randn, the *_like forms and the in-place, feature and alpha dropouts all end in these.
 _FILLS = (

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocast
-from autoprec.emulation.overrides import COMPOSITE, Kernel, Override
 from autoprec.emulation.tf32 import round_to_tf32, tf32_allowed
+from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override
 
 _CUDNN_TAKES_BF16 = torch.__version__ >= "2.10.0a0"
 _RNNS = tuple(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from autoprec.emulation.overrides import Kernel, Override
+from autoprec.torch_compat.overrides import Kernel, Override
 
 Switch = Literal["matmul", "conv", "rnn"]
 

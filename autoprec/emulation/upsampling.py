@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autoprec.emulation.casts import HALVES
-from autoprec.emulation.overrides import Kernel
+from autoprec.torch_compat.overrides import Kernel
 
 # Sums this short are far from stalling, and the CPU's own kernel is many times faster.
 _SHORT_SUM = 64

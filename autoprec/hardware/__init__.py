@@ -1,1 +1,1 @@
-"""What a device can do: the probe, the GPU catalogue and the speed estimate."""
+"""What a real device, or a GPU from the catalogue, supports."""

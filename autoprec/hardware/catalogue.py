@@ -7,10 +7,10 @@ from functools import cache
 from importlib.resources import files
 from typing import Literal
 
-from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
 from autoprec.core.records import Record
 from autoprec.hardware import support
+from autoprec.hardware.devices import Hardware
 
 _BRANDS = frozenset({"nvidia", "tesla", "geforce", "quadro"})
 _DETAIL = re.compile(r"[rg]tx|sxm\d?|pcie|hbm\d|\d+gb|blackwell|workstation|edition")

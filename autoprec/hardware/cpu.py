@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from autoprec.core.devices import Hardware
+from autoprec.hardware.devices import Hardware
 from autoprec.hardware.support import by_mode, faster_if
 
 _CPUINFO = Path("/proc/cpuinfo")

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from autoprec.core.devices import Hardware
-from autoprec.core.formats import BF16, FP16
-from autoprec.core.modes import Mode
 from autoprec.hardware import nvml, support
 from autoprec.hardware.catalogue import label_for
+from autoprec.hardware.devices import Hardware
+from autoprec.recipes.formats import BF16, FP16
+from autoprec.recipes.modes import Mode
 
 # AMD's architectures with matrix units (CDNA, and RDNA from the third generation), and with TF32.
 _AMD_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")

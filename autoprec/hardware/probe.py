@@ -6,12 +6,12 @@ import warnings
 
 import torch
 
-from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
-from autoprec.core.modes import Mode
 from autoprec.hardware import nvml
 from autoprec.hardware.cpu import describe_cpu
+from autoprec.hardware.devices import Hardware
 from autoprec.hardware.gpu import describe_cuda, describe_mps, wheel_advice
+from autoprec.recipes.modes import Mode
 
 
 def gpu_count() -> int:

@@ -3,10 +3,10 @@
 import re
 from typing import get_args
 
-from autoprec.core.devices import Support
-from autoprec.core.formats import BF16, FP16, FP32, TF32, Format
-from autoprec.core.fp8 import Scaling
-from autoprec.core.modes import Mode
+from autoprec.hardware.devices import Support
+from autoprec.recipes.formats import BF16, FP16, FP32, TF32, Format
+from autoprec.recipes.fp8_settings import Scaling
+from autoprec.recipes.modes import Mode
 
 Capability = tuple[int, int]
 

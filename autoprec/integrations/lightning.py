@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.recipe import RecipeLike, as_recipe
 from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
-from autoprec.training.guard import Guard
-from autoprec.training.layout import Layout
-from autoprec.training.precision import Precision
-from autoprec.training.updater import Updater
-from autoprec.workload.models import unwrap
+from autoprec.recipes.recipe import RecipeLike, as_recipe
+from autoprec.step.guard import Guard
+from autoprec.step.layout import Layout
+from autoprec.step.precision import Precision
+from autoprec.step.updater import Updater
+from autoprec.step.wrappers import unwrap
 
 __all__ = ["RecipePrecision"]
 

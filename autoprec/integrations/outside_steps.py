@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from autoprec.core.recipe import Recipe
-from autoprec.training.layout import widened
-from autoprec.training.own_form import is_rounded, left_alone, scope
-from autoprec.training.precision import Precision
+from autoprec.recipes.recipe import Recipe
+from autoprec.step.layout import widened
+from autoprec.step.own_form import is_rounded, left_alone, scope
+from autoprec.step.precision import Precision
 
 _steps: list[None] = []
 _calls: list[tuple[nn.Module, ExitStack]] = []

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Recipe, RecipeLike, as_recipe
 from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
-from autoprec.training.guard import Guard
-from autoprec.training.layout import Layout
-from autoprec.training.precision import Precision
-from autoprec.training.updater import Updater
-from autoprec.workload.models import unwrap
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe, RecipeLike, as_recipe
+from autoprec.step.guard import Guard
+from autoprec.step.layout import Layout
+from autoprec.step.precision import Precision
+from autoprec.step.updater import Updater
+from autoprec.step.wrappers import unwrap
 
 __all__ = ["with_recipe"]
 

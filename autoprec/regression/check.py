@@ -5,22 +5,22 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from autoprec.core.baseline import FORMAT, Baseline, load_baseline, save_baseline
-from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError, OutOfTime
 from autoprec.core.files import located, relative, shown
-from autoprec.core.findings import Finding
-from autoprec.core.fp8 import INSTALL_TORCHAO, has_torchao
-from autoprec.core.options import Method, Options
-from autoprec.core.progress import Progress
-from autoprec.core.results import BaselineCheck, Check
-from autoprec.evaluation.tester import evidence_of, figures_of
-from autoprec.execution.executor import Executor, Source, open_executor
-from autoprec.execution.pool import probe_machine
+from autoprec.hardware.devices import Hardware
+from autoprec.jobs.baseline import FORMAT, Baseline, load_baseline, save_baseline
+from autoprec.jobs.options import Method, Options
+from autoprec.jobs.progress import Progress
+from autoprec.jobs.results import BaselineCheck, Check
+from autoprec.jobs.workload import Workload
+from autoprec.process.executor import Executor, Source, open_executor
+from autoprec.process.pool import probe_machine
+from autoprec.recipes.fp8_settings import INSTALL_TORCHAO, has_torchao
 from autoprec.regression.gates import OTHER_ESTIMATOR, Gates, Observed
 from autoprec.regression.observe import observe
+from autoprec.search.tester import evidence_of, figures_of
 from autoprec.trials.setup import Purpose
-from autoprec.workload.definition import Workload
+from autoprec.verdict.findings import Finding
 
 
 def check_baseline(

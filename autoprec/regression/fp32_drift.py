@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from statistics import fmean, geometric_mean, stdev
 from typing import Literal, NamedTuple
 
-from autoprec.core.baseline import Baseline
-from autoprec.core.learning import learns
-from autoprec.core.limits import LIMITS
-from autoprec.core.measures import metric_limit
-from autoprec.core.metrics import MetricEvidence
-from autoprec.core.runs import Run
+from autoprec.jobs.baseline import Baseline
+from autoprec.verdict.learning import learns
+from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.measures import metric_limit
+from autoprec.verdict.metrics import MetricEvidence
+from autoprec.verdict.runs import Run
 
 
 class Drift(NamedTuple):

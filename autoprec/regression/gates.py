@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoprec.core.baseline import Baseline
 from autoprec.core.errors import suggestion
-from autoprec.core.findings import Fault
-from autoprec.core.knobs import Problem
-from autoprec.core.learning import diverged
-from autoprec.core.limits import LIMITS
-from autoprec.core.measures import Measure
-from autoprec.core.metrics import MetricEvidence, meant_by
-from autoprec.core.modes import Mode
-from autoprec.core.results import Check, Performance
-from autoprec.core.runs import Run
-from autoprec.core.verdict import Verdict
 from autoprec.core.wording import percent
-from autoprec.evaluation.tester import RecipeResult, evaluates_finitely
+from autoprec.jobs.baseline import Baseline
+from autoprec.jobs.results import Check, Performance
+from autoprec.recipes.knobs import Problem
+from autoprec.recipes.modes import Mode
 from autoprec.regression.fp32_drift import Drift, Fp32Drift
+from autoprec.search.tester import RecipeResult, evaluates_finitely
+from autoprec.verdict.findings import Fault
+from autoprec.verdict.judge import Verdict
+from autoprec.verdict.learning import diverged
+from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.measures import Measure
+from autoprec.verdict.metrics import MetricEvidence, meant_by
+from autoprec.verdict.runs import Run
 
 _FAULTS_OF = {"headroom": ("headroom", "growth"), "loss-scale": ("collapse",)}
 _OF_THE_LOSS = (

@@ -2,16 +2,16 @@
 
 import logging
 
-from autoprec.core.baseline import Baseline
 from autoprec.core.errors import AutoprecError
-from autoprec.core.limits import LIMITS
-from autoprec.evaluation.performance import estimated, measured
-from autoprec.evaluation.tester import RecipeTester, ReferenceFailure, further_seeds
-from autoprec.execution.executor import Executor
-from autoprec.execution.messages import AccidentError
+from autoprec.cost.counting import Count
+from autoprec.cost.performance import estimated, measured
+from autoprec.jobs.baseline import Baseline
+from autoprec.process.executor import Executor
+from autoprec.process.messages import AccidentError
 from autoprec.regression.fp32_drift import Fp32Drift
 from autoprec.regression.gates import Observed, speed_limit
-from autoprec.trials.counting import Count
+from autoprec.search.tester import RecipeTester, ReferenceFailure, further_seeds
+from autoprec.verdict.limits import LIMITS
 
 logger = logging.getLogger(__name__)
 

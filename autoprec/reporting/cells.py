@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoprec.core.results import CandidateRow, Check, Performance
 from autoprec.core.wording import percent, size, times
+from autoprec.jobs.results import CandidateRow, Check, Performance
 
 CHECK_HEADERS = ["check", "saved", "now", "limit", "result"]
 _MOST_METRICS, _METRIC_WIDTH = 2, 13

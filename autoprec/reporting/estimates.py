@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
-from autoprec.core.modes import Mode
-from autoprec.core.results import Estimate, EstimateResult, NoEstimate
 from autoprec.core.wording import counted, size, times
-from autoprec.hardware.estimate import BATCH_CAP
+from autoprec.cost.prediction import BATCH_CAP
+from autoprec.jobs.results import Estimate, EstimateResult, NoEstimate
+from autoprec.recipes.modes import Mode
 from autoprec.reporting.prose import bullets, paragraph, sections
 
 _MARKS = {"unavailable": "n/a", "failed": "fails"}

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from autoprec.core.results import BaselineCheck, Check, CheckResult
+from autoprec.jobs.results import BaselineCheck, Check, CheckResult
 from autoprec.reporting.cells import CHECK_HEADERS, check_row
 from autoprec.reporting.characters import visible
 from autoprec.reporting.text import baseline_check_text

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from autoprec.core.findings import Finding
-from autoprec.core.results import BaselineCheck, Check, CheckResult
 from autoprec.core.wording import counted
+from autoprec.jobs.results import BaselineCheck, Check, CheckResult
 from autoprec.reporting.cells import CHECK_HEADERS, check_row
 from autoprec.reporting.characters import visible
+from autoprec.verdict.findings import Finding
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 60_000

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import yaml
 from tabulate import tabulate
 
-from autoprec.core.baseline import Baseline
-from autoprec.core.devices import Hardware
-from autoprec.core.findings import Finding
-from autoprec.core.formats import FP16
-from autoprec.core.results import (
+from autoprec.core.wording import counted, percent, times
+from autoprec.hardware.devices import Hardware
+from autoprec.jobs.baseline import Baseline
+from autoprec.jobs.results import (
     BaselineCheck,
     CandidateRow,
     CheckResult,
@@ -20,9 +19,10 @@ from autoprec.core.results import (
     SuiteResult,
     TuneResult,
 )
-from autoprec.core.wording import counted, percent, times
+from autoprec.recipes.formats import FP16
 from autoprec.reporting.cells import CHECK_HEADERS, candidate_table, check_row
 from autoprec.reporting.prose import WIDTH, bullets, paragraph, sections
+from autoprec.verdict.findings import Finding
 
 _MOST_FINDINGS = 4
 

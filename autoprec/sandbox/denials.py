@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autoprec.sandbox.plan import Plan
+from autoprec.sandbox.cell_plan import Plan
 from autoprec.sandbox.replacing import replace
 
 _ASK_FOR_STACK = signal.SIGURG  # a process that does not expect it ignores it

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from autoprec.sandbox import landlock, layers, network, overlay, programs, seccomp, writes
+from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, current
 from autoprec.sandbox.mirror import Mirror
-from autoprec.sandbox.plan import SHARED_MEMORY, Plan, current
 
 
 def execute(command: list[str]) -> NoReturn:

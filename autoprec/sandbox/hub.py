@@ -8,7 +8,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from autoprec.core.imports import once_imported
+from autoprec.torch_compat.import_hooks import once_imported
 
 _CHANGES = re.compile(
     r"(add|create|delete|duplicate|merge|move|permanently|preupload|rename|super_squash|update"

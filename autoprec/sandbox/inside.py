@@ -4,8 +4,8 @@ import sys
 from functools import cache
 
 from autoprec.sandbox import denials, hub, network, programs, redirect, renaming, tls, trackers
+from autoprec.sandbox.cell_plan import current
 from autoprec.sandbox.mirror import Mirror
-from autoprec.sandbox.plan import current
 
 
 @cache

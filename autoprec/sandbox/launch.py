@@ -10,8 +10,8 @@ from pathlib import Path
 
 from autoprec.core.files import writing
 from autoprec.sandbox import caches, layers, mechanisms, tls, trackers
+from autoprec.sandbox.cell_plan import VARIABLE, Mechanism, Plan
 from autoprec.sandbox.keeper import Keeper, remove
-from autoprec.sandbox.plan import VARIABLE, Mechanism, Plan
 from autoprec.sandbox.supervisor import Supervisor
 
 _SYSTEM = ("/dev", "/proc", "/sys")

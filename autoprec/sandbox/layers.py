@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from autoprec.sandbox.plan import Plan
+from autoprec.sandbox.cell_plan import Plan
 
 LARGE = 32 * 2**20
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from autoprec.core.errors import AutoprecError
-from autoprec.sandbox.plan import Mechanism
+from autoprec.sandbox.cell_plan import Mechanism
 
 CHOICE = "AUTOPREC_SANDBOX"
 _BEST_FIRST: tuple[Mechanism, ...] = get_args(Mechanism)

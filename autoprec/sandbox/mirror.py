@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-from autoprec.sandbox.plan import STAND_IN, Plan, is_within
+from autoprec.sandbox.cell_plan import STAND_IN, Plan, is_within
 
 # "name" changes a folder's entry; "rewrite" and "update" change a file, and "update" reads it too.
 Use = Literal["read", "name", "rewrite", "update"]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from autoprec.sandbox.cell_plan import Plan
 from autoprec.sandbox.denials import Caller
-from autoprec.sandbox.plan import Plan
 from autoprec.sandbox.replacing import replace
 
 Address = tuple[str, int] | str  # a Unix socket's is its path

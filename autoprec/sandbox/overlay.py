@@ -9,7 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from autoprec.sandbox import layers, libc
-from autoprec.sandbox.plan import SHARED_MEMORY, Plan, is_within
+from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, is_within
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000

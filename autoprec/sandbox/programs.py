@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
+from autoprec.sandbox.cell_plan import is_within
 from autoprec.sandbox.denials import Caller
 from autoprec.sandbox.mirror import Mirror
-from autoprec.sandbox.plan import is_within
 from autoprec.sandbox.replacing import get_argument, replace, with_argument
 
 Function = Callable[..., Any]

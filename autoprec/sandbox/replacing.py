@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from autoprec.core.imports import once_imported
+from autoprec.torch_compat.import_hooks import once_imported
 
 Around = Callable[..., Any]  # called with the original, and then the caller's arguments
 

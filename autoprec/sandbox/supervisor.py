@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from autoprec.sandbox import network
+from autoprec.sandbox.cell_plan import Plan
 from autoprec.sandbox.denials import Caller
-from autoprec.sandbox.plan import Plan
 from autoprec.sandbox.seccomp import HeldCall
 from autoprec.sandbox.writes import Writes
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autoprec.sandbox.plan import Plan
+from autoprec.sandbox.cell_plan import Plan
 from autoprec.sandbox.replacing import get_argument, replace
 
 _BUNDLES = (

@@ -7,9 +7,9 @@ from inspect import signature
 from types import ModuleType
 from typing import Any
 
-from autoprec.core.imports import once_imported
-from autoprec.sandbox.plan import Plan
+from autoprec.sandbox.cell_plan import Plan
 from autoprec.sandbox.replacing import replace
+from autoprec.torch_compat.import_hooks import once_imported
 
 _TRACKIO_REMOTES = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")
 _FORCED_ARGUMENTS: dict[str, dict[str, Any]] = {

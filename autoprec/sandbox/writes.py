@@ -5,10 +5,10 @@ import os
 import shlex
 from pathlib import Path
 
+from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, is_within
 from autoprec.sandbox.denials import Caller
 from autoprec.sandbox.keeper import MADE_ELSEWHERE
 from autoprec.sandbox.mirror import Mirror, Use
-from autoprec.sandbox.plan import SHARED_MEMORY, Plan, is_within
 from autoprec.sandbox.seccomp import HeldCall
 
 # For each path that a call changes: the arguments with its folder's descriptor and with its name.

@@ -1,1 +1,1 @@
-"""One training run inside a worker: its loop, its record, and its cost."""
+"""One training run inside a worker, whichever front end drives it."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoprec.training.buffers import BufferSnapshot
-from autoprec.trials.step import ReplayableStep, strict_fp32
+from autoprec.step.buffers import BufferSnapshot
+from autoprec.trials.replayable import ReplayableStep, strict_fp32
 
 
 def batch_norms(model: nn.Module) -> list[Any]:

@@ -13,32 +13,32 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from autoprec.core.devices import Hardware
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Recipe
-from autoprec.emulation.cuda_api import redirect_cuda
+from autoprec.core.user_code import UserCodeError, is_out_of_memory, is_user_file
+from autoprec.cost.count_step import count_flops
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.emulation.patching import Patches
-from autoprec.emulation.strict import autocast_ignored
 from autoprec.emulation.tf32 import tf32_allowed
+from autoprec.frontends.model_file.loading import import_workload, unpickle_workload
+from autoprec.frontends.model_file.packing import accept_lengths_anywhere
+from autoprec.frontends.model_file.resolved import ResolvedWorkload
+from autoprec.frontends.model_file.steps import BuiltModel
+from autoprec.hardware.devices import Hardware
 from autoprec.hardware.probe import probe_device
-from autoprec.instruments.op_counts import count_flops
-from autoprec.instruments.ops import sample_of
-from autoprec.training.compiled import only_recipes_compile
-from autoprec.training.layout import Layout
-from autoprec.training.precision import MissingFormatWarning, apply
-from autoprec.training.tf32 import allow_tf32
-from autoprec.trials.model_file import BuiltModel
+from autoprec.jobs.workload import Workload
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
+from autoprec.step.compiled import only_recipes_compile
+from autoprec.step.layout import Layout
+from autoprec.step.precision import MissingFormatWarning, apply
+from autoprec.tensors.batches import copy_to
+from autoprec.tensors.ops import sample_of
+from autoprec.tensors.random_state import CPU, seed_everything
+from autoprec.torch_compat.autocast_blocks import autocast_ignored
+from autoprec.torch_compat.cuda_on_cpu.cuda_api import redirect_cuda
+from autoprec.torch_compat.patching import Patches
+from autoprec.torch_compat.tf32_switches import allow_tf32
+from autoprec.trials.replayable import ReplayableStep
 from autoprec.trials.setup import Setup
-from autoprec.trials.step import ReplayableStep
 from autoprec.trials.unrounded import remember_unrounded
-from autoprec.workload.batches import copy_to
-from autoprec.workload.definition import Workload
-from autoprec.workload.model_file import import_workload, unpickle_workload
-from autoprec.workload.packing import accept_lengths_anywhere
-from autoprec.workload.randomness import CPU, seed_everything
-from autoprec.workload.resolved import ResolvedWorkload
-from autoprec.workload.user_code import UserCodeError, is_out_of_memory, is_user_file
 
 # Below this a forward pass is faster on one thread, and far faster when other cores are busy.
 _FLOPS_WORTH_THREADS = 5e8

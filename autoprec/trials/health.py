@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from autoprec.core.runs import Movement
-from autoprec.instruments import bulk
-from autoprec.instruments.ops import sample_of
-from autoprec.training.own_form import is_rounded
-from autoprec.training.small_updates import COMPENSATION
-from autoprec.training.updater import Updater
+from autoprec.step.own_form import is_rounded
+from autoprec.step.small_updates import COMPENSATION
+from autoprec.step.updater import Updater
+from autoprec.tensors.ops import sample_of
+from autoprec.torch_compat import bulk
 from autoprec.trials.model_state import is_matrix
+from autoprec.verdict.runs import Movement
 
 _SAMPLE_SIZE = 16_384
 

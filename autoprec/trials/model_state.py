@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from autoprec.training.buffers import BufferSnapshot
+from autoprec.step.buffers import BufferSnapshot
 
 
 class ModelState:

@@ -1,10 +1,10 @@
 """What one training run is to do."""
 
-from autoprec.core.calls import Call
-from autoprec.core.recipe import Recipe
 from autoprec.core.records import Record
-from autoprec.core.runs import Run
-from autoprec.core.verdict import Rules
+from autoprec.recipes.calls import Call
+from autoprec.recipes.recipe import Recipe
+from autoprec.verdict.judge import Rules
+from autoprec.verdict.runs import Run
 
 
 class Control(Record):

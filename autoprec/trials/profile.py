@@ -10,23 +10,23 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from autoprec.core.baseline import Versions
-from autoprec.core.devices import Hardware
 from autoprec.core.errors import AutoprecError
-from autoprec.core.modes import Mode
 from autoprec.core.records import Record
+from autoprec.core.user_code import UserCodeError, is_out_of_memory, is_user_file
 from autoprec.core.version import __version__
-from autoprec.emulation.limits import approximations
+from autoprec.cost.trial_batch import describe_trial_batch
+from autoprec.emulation.approximations import approximations
+from autoprec.frontends.model_file.steps import BuiltModel
+from autoprec.hardware.devices import Hardware
 from autoprec.hardware.probe import gpu_count, probe_device
-from autoprec.training.updater import Updater, idle_knobs
+from autoprec.jobs.baseline import Versions
+from autoprec.recipes.modes import Mode
+from autoprec.step.updater import Updater, idle_knobs
+from autoprec.step.wrappers import HALF
+from autoprec.tensors.batches import batch_size, can_split, tensors_in
 from autoprec.trials.context import WorkerContext
-from autoprec.trials.model_file import BuiltModel
-from autoprec.trials.step import losses_of, strict_fp32
+from autoprec.trials.replayable import losses_of, strict_fp32
 from autoprec.trials.task import Task
-from autoprec.trials.trial_batch import describe_trial_batch
-from autoprec.workload.batches import batch_size, can_split, tensors_in
-from autoprec.workload.models import HALF
-from autoprec.workload.user_code import UserCodeError, is_out_of_memory, is_user_file
 
 _FRAMEWORKS = ("accelerate", "lightning", "peft", "pytorch_lightning", "timm", "transformers")
 _ON_COST = ("optimizer", "dtype", "float64")

@@ -19,21 +19,7 @@ from typing import Any
 
 import torch
 
-from autoprec.core.findings import Fault, FaultKind, Phase
-from autoprec.core.growth import PeakHistory, Peaks
-from autoprec.core.learning import loss_exploded
-from autoprec.core.limits import LIMITS
-from autoprec.core.runs import Run
-from autoprec.instruments.compiler import compilation, compiling_afresh
-from autoprec.instruments.ranges import RangeWatcher
-from autoprec.instruments.survey import output_ranges
-from autoprec.training.precision import Precision
-from autoprec.training.scaler import StepOutcome
-from autoprec.trials.health import Health
-from autoprec.trials.model_state import ModelState
-from autoprec.trials.plan import Plan
-from autoprec.trials.step import ReplayableStep
-from autoprec.workload.user_code import (
+from autoprec.core.user_code import (
     UserCodeError,
     calling,
     innermost_frame,
@@ -42,6 +28,20 @@ from autoprec.workload.user_code import (
     one_line,
     source_line,
 )
+from autoprec.step.precision import Precision
+from autoprec.step.scaler import StepOutcome
+from autoprec.torch_compat.compiler import compilation, compiling_afresh
+from autoprec.tracing.ranges import RangeWatcher
+from autoprec.tracing.survey import output_ranges
+from autoprec.trials.health import Health
+from autoprec.trials.model_state import ModelState
+from autoprec.trials.plan import Plan
+from autoprec.trials.replayable import ReplayableStep
+from autoprec.verdict.findings import Fault, FaultKind, Phase
+from autoprec.verdict.growth import PeakHistory, Peaks
+from autoprec.verdict.learning import loss_exploded
+from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.runs import Run
 
 
 class RunStopped(Exception):

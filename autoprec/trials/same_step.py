@@ -9,16 +9,16 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from autoprec.core.formats import FP8
-from autoprec.core.limits import LIMITS
-from autoprec.core.measures import gradients
-from autoprec.core.runs import Distance, SameStep
-from autoprec.training.layout import Layout
-from autoprec.training.precision import Precision
+from autoprec.recipes.formats import FP8
+from autoprec.step.layout import Layout
+from autoprec.step.precision import Precision
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
+from autoprec.trials.replayable import ReplayableStep, StepKind, backward, strict_fp32
 from autoprec.trials.sensitivity import sensitive_modules, weights_outside
-from autoprec.trials.step import ReplayableStep, StepKind, backward, strict_fp32
 from autoprec.trials.unrounded import unrounded
+from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.measures import gradients
+from autoprec.verdict.runs import Distance, SameStep
 
 Gradients = dict[str, Tensor]
 # By parameter name, with None for the whole gradient.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 from torch import Tensor, nn
 
-from autoprec.core.limits import LIMITS
+from autoprec.verdict.limits import LIMITS
 
 
 def sensitive_modules(

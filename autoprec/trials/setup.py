@@ -2,10 +2,10 @@
 
 from enum import Enum, auto
 
-from autoprec.core.devices import Hardware
-from autoprec.core.options import Method
 from autoprec.core.records import Record
-from autoprec.core.script import Script
+from autoprec.hardware.devices import Hardware
+from autoprec.jobs.options import Method
+from autoprec.jobs.script import Script
 
 
 class Purpose(Enum):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoprec.instruments.ops import tensors_of
+from autoprec.tensors.ops import tensors_of
 
 _originals: Any = WeakIdKeyDictionary()
 

@@ -7,19 +7,19 @@ from statistics import fmean, stdev
 
 import torch
 
-from autoprec.core.learning import ruinous
-from autoprec.core.limits import LIMITS
-from autoprec.core.measures import Measure, Pair, on_same_weights
-from autoprec.core.runs import Distance, Run
-from autoprec.core.verdict import judge
-from autoprec.training.layout import Layout
+from autoprec.core.user_code import UserCodeError, is_device_error, is_out_of_memory
+from autoprec.step.layout import Layout
+from autoprec.tensors.batches import batch_size
 from autoprec.trials.batch_norm import batch_norms, calibrate
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
 from autoprec.trials.recorder import RunRecorder, RunStopped
+from autoprec.trials.replayable import ReplayableStep, losses_of, module_that_raised, strict_fp32
 from autoprec.trials.same_step import compare_same_step, is_cache_stale
-from autoprec.trials.step import ReplayableStep, losses_of, module_that_raised, strict_fp32
-from autoprec.workload.batches import batch_size
-from autoprec.workload.user_code import UserCodeError, is_device_error, is_out_of_memory
+from autoprec.verdict.judge import judge
+from autoprec.verdict.learning import ruinous
+from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.measures import Measure, Pair, on_same_weights
+from autoprec.verdict.runs import Distance, Run
 
 _NEAR_ZERO = 1e-3  # exactly zero would make 0/0 of a normalisation
 

@@ -10,9 +10,9 @@ import pytest
 import autoprec
 from autoprec.cli.commands import _FRAMEWORKS
 from autoprec.cli.flags import ALL
-from autoprec.core.options import Options
-from autoprec.core.suite import load_suite
-from autoprec.regression.discovery import find_baselines
+from autoprec.jobs.options import Options
+from autoprec.jobs.suite import load_suite
+from autoprec.regression.finding import find_baselines
 from autoprec.reporting.snippets import FRAMEWORKS
 
 
@@ -151,7 +151,7 @@ def test_a_user_s_text_is_no_workflow_command_and_need_not_be_utf_8(command, mod
 
 
 def test_a_long_suite_is_read_in_one_pass(project, monkeypatch):
-    from autoprec.core import suite
+    from autoprec.jobs import suite
 
     calls, place = [], suite._place
     monkeypatch.setattr(suite, "_place", lambda job: calls.append(job) or place(job))

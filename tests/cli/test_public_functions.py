@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autoprec
-from autoprec.core.options import Method, Options
+from autoprec.jobs.options import Method, Options
 
 DOCUMENTED = [
     "tune",

@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from autoprec.core.devices import Hardware
-from autoprec.emulation.cuda_api import redirect_cuda
-from autoprec.emulation.patching import Patches
+from autoprec.hardware.devices import Hardware
+from autoprec.torch_compat.cuda_on_cpu.cuda_api import redirect_cuda
+from autoprec.torch_compat.patching import Patches
 
 T4 = Hardware(
     name="Tesla T4", kind="cuda", label="t4", compute_capability="7.5", memory_gib=16, precisions={}

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoprec.emulation.limits import approximations, unsupported_kernel
+from autoprec.emulation.approximations import approximations, unsupported_kernel
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it would work on this GPU")
 

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.emulation.overrides import Override, overriding
 from autoprec.emulation.randomness import paired_randomness
+from autoprec.torch_compat.overrides import Override, overriding
 from tests.emulation.draws import DRAWS, draw, same_draw
 
 

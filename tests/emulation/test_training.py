@@ -9,9 +9,9 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.checkpoint import checkpoint
 
 import autoprec
-from autoprec.core.modes import Mode
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.emulation.randomness import paired_randomness
+from autoprec.recipes.modes import Mode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no TF32")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: torch.float32}

@@ -9,8 +9,8 @@ import yaml
 from optuna.storages.journal import JournalFileBackend
 
 import autoprec
-from autoprec.core.baseline import load_baseline
-from autoprec.core.suite import load_suite
+from autoprec.jobs.baseline import load_baseline
+from autoprec.jobs.suite import load_suite
 
 FILES = Path(__file__).with_name("1")
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import autoprec
-from autoprec.core.baseline import load_baseline
+from autoprec.jobs.baseline import load_baseline
 from tests.formats import train
 from tests.formats.test_format_1 import contains
 

@@ -81,5 +81,5 @@ def test_a_look_alike_gets_its_own_label(reported, label):
 
 
 def test_the_catalogue_and_the_estimate_need_no_torch():
-    code = "import sys, autoprec.hardware.estimate; sys.exit('torch' in sys.modules)"
+    code = "import sys, autoprec.cost.prediction; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

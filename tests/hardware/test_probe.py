@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.modes import Mode
 from autoprec.hardware.catalogue import all_gpus
 from autoprec.hardware.probe import gpu_count, probe_device
+from autoprec.recipes.modes import Mode
 
 FAST, RUNS, ABSENT = "accelerated", "unaccelerated", "unavailable"
 NO_TENSOR_CORES = ("p100", "gtx980ti", "gtx1080ti", "gtx1660ti")

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import autoprec
 from autoprec import AutoprecError, Guard, GuardWarning, Recipe
-from autoprec.core.modes import Mode
+from autoprec.recipes.modes import Mode
 
 lightning = pytest.importorskip("lightning")
 

@@ -7,7 +7,7 @@ import pytest
 
 import autoprec.regression.check  # now, because pytester unloads what an inner run imports
 from autoprec import api
-from autoprec.core.results import BaselineCheck, CheckResult
+from autoprec.jobs.results import BaselineCheck, CheckResult
 
 pytest_plugins = ["pytester"]
 

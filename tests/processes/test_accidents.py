@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autoprec
-from autoprec.execution import process
+from autoprec.process import forking as process
 from tests.processes.support import QUICK_FLAGS, outcome, stalled_worker, stalling, tune
 
 FAILS_UNDER_AUTOCAST = """

@@ -11,7 +11,7 @@ import pytest
 
 import autoprec
 from autoprec.core.errors import OutOfTime
-from autoprec.execution.sources import sources_beside
+from autoprec.process.sources import sources_beside
 from tests.processes.support import (
     QUICK_FLAGS,
     assert_all_end,
@@ -27,7 +27,7 @@ from tests.processes.support import (
 
 distributed = pytest.importorskip("distributed")
 
-from autoprec.execution import cluster as client_side  # noqa: E402 - needs Dask
+from autoprec.process import cluster as client_side  # noqa: E402
 
 # Even with no dashboard, Dask serves HTTP, by default on every interface.
 PRIVATE = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import autoprec
-from autoprec.core.progress import Progress
+from autoprec.jobs.progress import Progress
 from tests.processes.support import QUICK_FLAGS, tune
 
 BASELINE = "reports/model-a100/baseline.yaml"

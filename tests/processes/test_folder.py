@@ -8,7 +8,7 @@ import pytest
 
 from autoprec import AutoprecError
 from autoprec.core.files import write_atomically
-from autoprec.core.progress import Progress
+from autoprec.jobs.progress import Progress
 from tests.processes.support import QUICK_FLAGS, can_mount, stalled_worker, stalling, tune
 
 TUNE = ("-m", "autoprec", "tune", "model.py", *QUICK_FLAGS, "--out", "out")
@@ -47,7 +47,7 @@ def test_a_disk_that_fills_during_the_trials(earlier, monkeypatch):
 
 
 def test_a_disk_that_fills_while_the_baseline_is_saved(earlier, monkeypatch):
-    from autoprec.tuning import tune as module
+    from autoprec.search import tune as module
 
     def save_on_a_full_disk(*arguments, save=module.save_baseline):
         with files_limited_to(500):

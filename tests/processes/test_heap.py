@@ -8,7 +8,7 @@ import pytest
 # In a process of its own, since the allocator's settings stay changed.
 PROGRAM = """
 import json, resource
-from autoprec.execution.heap import reusing_freed_memory
+from autoprec.process.heap import reusing_freed_memory
 
 def page_faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from autoprec.core.errors import OutOfTime
-from autoprec.core.progress import Progress
-from autoprec.execution.journal import Journal
+from autoprec.jobs.progress import Progress
+from autoprec.process.journal import Journal
 from tests.processes.support import (
     QUICK_FLAGS,
     assert_all_end,

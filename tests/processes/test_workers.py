@@ -8,7 +8,7 @@ import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
 
-from autoprec.execution.process import environment
+from autoprec.process.forking import environment
 from tests.processes.support import outcome, psutil, tune, wait_until
 
 # Each forward pass logs its process, how many models are alive in it, and whether it is timed.
@@ -59,8 +59,8 @@ def test_two_workers_repair_a_fault_as_one_does(cases, project):
 
 
 def test_timing_has_the_machine_to_itself(model_file, monkeypatch):
-    from autoprec.execution.worker import Worker
-    from autoprec.trials.timing import Time
+    from autoprec.cost.timing import Time
+    from autoprec.process.worker import Worker
 
     running, company, run = [], [], Worker.run
 

@@ -7,14 +7,14 @@ import pytest
 import yaml
 
 import autoprec
-from autoprec.core.baseline import load_baseline, save_baseline
-from autoprec.core.measures import Pair
-from autoprec.core.runs import Run
-from autoprec.core.verdict import Verdict
-from autoprec.evaluation.tester import RecipeResult
+from autoprec.cost.prediction import ESTIMATOR
 from autoprec.hardware.catalogue import find_gpu
-from autoprec.hardware.estimate import ESTIMATOR
+from autoprec.jobs.baseline import load_baseline, save_baseline
 from autoprec.regression.gates import Gates, Observed
+from autoprec.search.tester import RecipeResult
+from autoprec.verdict.judge import Verdict
+from autoprec.verdict.measures import Pair
+from autoprec.verdict.runs import Run
 from benchmarks.edits import HARMLESS, REGRESSIONS, reseeded
 from tests.conftest import CASES
 

@@ -8,11 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoprec.core.devices import Hardware
-from autoprec.core.findings import Fault, Finding
-from autoprec.core.options import Method
-from autoprec.core.recipe import Recipe
-from autoprec.core.results import (
+from autoprec.hardware.devices import Hardware
+from autoprec.jobs.options import Method
+from autoprec.jobs.results import (
     CandidateRow,
     Curves,
     Evidence,
@@ -20,9 +18,11 @@ from autoprec.core.results import (
     TrialSummary,
     TuneResult,
 )
-from autoprec.core.runs import Run
+from autoprec.recipes.recipe import Recipe
 from autoprec.reporting.html import report_html
 from autoprec.reporting.snippets import FRAMEWORKS, snippet
+from autoprec.verdict.findings import Fault, Finding
+from autoprec.verdict.runs import Run
 
 RECIPE = Recipe(precision="fp16-mixed", keep_fp32=("attn",))
 COST = Performance(

@@ -1,8 +1,8 @@
 from xml.etree.ElementTree import fromstring
 
-from autoprec.core.findings import Finding
-from autoprec.core.results import BaselineCheck, Check, CheckResult, worst_status
+from autoprec.jobs.results import BaselineCheck, Check, CheckResult, worst_status
 from autoprec.reporting.junit import junit_xml
+from autoprec.verdict.findings import Finding
 
 
 def row(name, status, **fields):

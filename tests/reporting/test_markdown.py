@@ -3,9 +3,9 @@ from xml.etree.ElementTree import fromstring
 
 import pytest
 
-from autoprec.core.findings import Finding
-from autoprec.core.results import BaselineCheck, Check, CheckResult, worst_status
+from autoprec.jobs.results import BaselineCheck, Check, CheckResult, worst_status
 from autoprec.reporting.markdown import check_markdown
+from autoprec.verdict.findings import Finding
 
 MarkdownIt = pytest.importorskip("markdown_it").MarkdownIt
 

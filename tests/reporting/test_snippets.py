@@ -23,10 +23,10 @@ from torch.utils.data import DataLoader
 import autoprec
 from autoprec import AutoprecError, Recipe
 from autoprec.cli import commands
-from autoprec.core.baseline import load_baseline, save_baseline
-from autoprec.core.modes import Mode
-from autoprec.core.results import CandidateRow
 from autoprec.emulation.numerics import cuda_numerics
+from autoprec.jobs.baseline import load_baseline, save_baseline
+from autoprec.jobs.results import CandidateRow
+from autoprec.recipes.modes import Mode
 from autoprec.reporting.snippets import FRAMEWORKS, snippet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|has no TF32|LeafSpec)")

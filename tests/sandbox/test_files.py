@@ -228,7 +228,8 @@ def test_modules_keep_their_real_paths_and_leave_no_bytecode(trials):
 @pytest.mark.parametrize("mechanism", ["landlock"])
 def test_the_first_landlock_which_lets_nothing_move_between_folders(trials):
     trials.run("""
-        from autoprec.sandbox import landlock, plan
+        from autoprec.sandbox import cell_plan as plan
+        from autoprec.sandbox import landlock
         landlock.version = lambda: 1
         landlock.allow_writes_only_in(plan.current().unprotected)
         Path("new.pt").write_text("new")

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 import autoprec
-from autoprec.core.baseline import load_baseline
+from autoprec.jobs.baseline import load_baseline
 
 SET_UP = """
 model = network()

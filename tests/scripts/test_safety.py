@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import autoprec
-from autoprec.execution.pool import LocalPool
+from autoprec.process.pool import LocalPool
 from tests import servers
 
 LOOP = """

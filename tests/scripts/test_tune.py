@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import autoprec
-from autoprec.core.baseline import load_baseline
+from autoprec.jobs.baseline import load_baseline
 
 OWN_AMP = """
 scaler = torch.amp.GradScaler("cuda")
@@ -33,7 +33,7 @@ for step in range(1000):
 @pytest.fixture
 def starts(monkeypatch):
     """How often the script was started: once for the first look, and once for each trial."""
-    from autoprec.execution.pool import LocalPool
+    from autoprec.process.pool import LocalPool
 
     tasks, run = [], LocalPool.run
     monkeypatch.setattr(LocalPool, "run", lambda *args: tasks.append(args[1]) or run(*args))
@@ -155,7 +155,7 @@ def test_a_batch_that_fp16_cannot_hold_is_blamed_at_the_model_s_call(script, lin
 
 @pytest.mark.slow
 def test_an_interrupted_search_resumes_unless_the_script_has_changed(script, tune, monkeypatch):
-    from autoprec.execution.pool import LocalPool
+    from autoprec.process.pool import LocalPool
 
     trials, run = [], LocalPool.run
 
@@ -196,7 +196,7 @@ def test_the_report_and_the_pytest_plugin_take_a_script(script, tune, project):
 def test_a_script_that_is_faster_without_its_own_compile_is_told_to_remove_it(
     script, tune, monkeypatch
 ):
-    monkeypatch.setattr("autoprec.tuning.ranking.NOISE", 100.0)  # so that plain fp32 wins
+    monkeypatch.setattr("autoprec.search.ranking.NOISE", 100.0)  # so that plain fp32 wins
     set_up = """
         model = torch.compile(network())
         optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from autoprec.core.modes import Mode
-from autoprec.core.options import Options
-from autoprec.core.progress import Progress
-from autoprec.core.recipe import Recipe
-from autoprec.core.script import Script
-from autoprec.evaluation.tester import RecipeTester
-from autoprec.execution.executor import open_executor, resolve_target
+from autoprec.jobs.options import Options
+from autoprec.jobs.progress import Progress
+from autoprec.jobs.script import Script
+from autoprec.process.executor import open_executor, resolve_target
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
+from autoprec.search.tester import RecipeTester
 
 
 def test_a_second_optimizer_leaves_each_loss_its_curve(script, tune, line_of):

@@ -9,11 +9,11 @@ from torch import nn
 import autoprec
 from autoprec.diagnosis.run_diagnoser import RunDiagnoser
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.training.precision import Precision
+from autoprec.step.precision import Precision
 from autoprec.trials.plan import Plan
 from autoprec.trials.recorder import RunRecorder
+from autoprec.trials.replayable import StepKind
 from autoprec.trials.same_step import compare_same_step
-from autoprec.trials.step import StepKind
 
 
 @dataclass

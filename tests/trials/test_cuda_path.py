@@ -10,16 +10,16 @@ from torch import nn
 
 import autoprec
 from autoprec import Recipe
+from autoprec.cost import timing
 from autoprec.emulation.host_checks import host_checks
-from autoprec.emulation.overrides import overriding
-from autoprec.emulation.patching import Patches
-from autoprec.trials import timing
+from autoprec.frontends.model_file import data_sources as sources
+from autoprec.frontends.model_file.data import Data
+from autoprec.frontends.model_file.packing import accept_lengths_anywhere
+from autoprec.search.study import Study
+from autoprec.torch_compat.overrides import overriding
+from autoprec.torch_compat.patching import Patches
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.setup import Setup
-from autoprec.tuning.study import Study
-from autoprec.workload import sources
-from autoprec.workload.data import Data
-from autoprec.workload.packing import accept_lengths_anywhere
 
 EMULATED = pytest.param({"target": "a100"}, id="emulated")
 REAL = pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu)

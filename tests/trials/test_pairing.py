@@ -6,17 +6,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoprec import Recipe, Workload
-from autoprec.core.measures import gap
-from autoprec.core.options import Method
+from autoprec.cost.timing import ratio_with_interval
 from autoprec.diagnosis.trial import Trial
-from autoprec.execution.worker import Worker
+from autoprec.frontends.model_file.loop import ModelFileLoop
 from autoprec.hardware.catalogue import find_gpu
+from autoprec.jobs.options import Method
+from autoprec.process.worker import Worker
 from autoprec.trials.context import WorkerContext
-from autoprec.trials.loop import ModelFileLoop
 from autoprec.trials.plan import Plan
 from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.setup import Setup
-from autoprec.trials.timing import ratio_with_interval
+from autoprec.verdict.measures import gap
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from autoprec.core.baseline import FILE_NAME
-from autoprec.core.results import TuneResult
 from autoprec.core.version import __version__
 from autoprec.core.wording import percent, size, times
+from autoprec.jobs.baseline import FILE_NAME
+from autoprec.jobs.results import TuneResult
 from autoprec.reporting.cells import candidate_table
 from autoprec.reporting.characters import visible
-from autoprec.reporting.html.curves import loss_charts, loss_scale_chart, recipe_name
-from autoprec.reporting.html.ranges import ranges_chart
-from autoprec.reporting.html.trials import trials_chart
+from autoprec.reporting.html.curve_charts import loss_charts, loss_scale_chart, recipe_name
+from autoprec.reporting.html.range_chart import ranges_chart
+from autoprec.reporting.html.trial_chart import trials_chart
 from autoprec.reporting.snippets import FRAMEWORKS, snippet
 
 # The page is committed, so its size must not follow the length of the search.

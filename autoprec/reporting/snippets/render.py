@@ -8,9 +8,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autoprec.core.errors import AutoprecError, suggestion
-from autoprec.core.loss_scaling import next_loss_scale
-from autoprec.core.modes import Mode
-from autoprec.core.recipe import Recipe
+from autoprec.recipes.loss_scaling import next_loss_scale
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
 
 FRAMEWORKS = ("torch", "lightning", "transformers", "accelerate", "fastai")
 

@@ -1,0 +1,1 @@
+"""What a step costs: counted, timed, or predicted for a GPU."""

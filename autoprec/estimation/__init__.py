@@ -1,1 +1,0 @@
-"""`estimate`: a step's speed and memory on each GPU, with no training."""

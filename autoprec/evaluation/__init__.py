@@ -1,1 +1,0 @@
-"""Testing a recipe's accuracy and measuring its cost, through an executor."""

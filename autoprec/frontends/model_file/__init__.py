@@ -1,0 +1,1 @@
+"""A model file: loading it, its batches, and the small loop that trains it."""

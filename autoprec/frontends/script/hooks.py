@@ -1,0 +1,396 @@
+"""Putting a script's own loop under a recipe, by hooking the three things that every loop does.
+
+It calls a model, it calls `backward`, and it steps an optimizer. A subclass overrides `call`,
+`backward` and `step` to watch them.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from autoprec.core.errors import AutoprecError
+from autoprec.core.user_code import calling_line
+from autoprec.frontends.script.compared_calls import Calls
+from autoprec.frontends.script.discovery import is_wrapper, unwrapped
+from autoprec.frontends.script.frameworks import (
+    Frameworks,
+    accept_any_layout_in_safetensors,
+    is_redirected,
+)
+from autoprec.frontends.script.model_calls import Handling, ScriptLayout
+from autoprec.frontends.script.models import Models
+from autoprec.frontends.script.own_precision import OwnPrecision, replace_grad_scaler
+from autoprec.frontends.script.script_step import ScriptPrecision
+from autoprec.frontends.script.weight_reads import WeightReads
+from autoprec.recipes.calls import Call
+from autoprec.recipes.recipe import Recipe
+from autoprec.step import layout as layouts
+from autoprec.step.guard import Guard
+from autoprec.step.own_form import scope
+from autoprec.step.updater import Updater, needs_closure
+from autoprec.tensors.containers import leaves
+from autoprec.torch_compat.compiler import never_compiled
+from autoprec.torch_compat.patching import Function, Patches
+
+Backward = Callable[[Tensor], None]
+
+
+class _Nesting(threading.local):
+    in_a_model = False
+
+
+class Hooks:
+    emulated = False
+    strict = False
+    """TF32 off everywhere, as for a reference."""
+
+    reduces_all = False
+    """In fp32, to find out which calls feed a loss."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        guard: bool | Guard = False,
+        *,
+        compared: Iterable[Call] | None,
+        trial_steps: int,
+    ) -> None:
+        self.models = Models()
+        self.calls = Calls(self.models, compared, trial_steps)
+        self.precision = ScriptPrecision(recipe, self.models, guard)
+        self.weight_reads = WeightReads(self.models.parameters)
+        self.own = OwnPrecision()
+        self.patches = Patches()
+        self.replaying = False
+        """The calls are autoprec's and not the script's."""
+        self.borrowed: ScriptLayout | None = None
+        """In a replay, the layout to use in place of the recipe's."""
+        self.replayed = Handling()
+        """In a replay, what was done with the call when the script made it."""
+        self.stock_call: Function = nn.Module.__call__
+        self._nesting = _Nesting()
+        self._outermost = weakref.WeakKeyDictionary[nn.Module, Handling]()
+        self._backward: ExitStack | None = None
+        self._recomputing = False
+        self._stepping = False
+
+    def install(self) -> None:
+        patches = self.patches
+        patches.set(nn.Module, "__call__", self._hooked_call())
+        patches.set(nn.Module, "__reduce_ex__", _reduce_without_layout)
+        patches.wrap(torch.autograd, "backward", self._hooked_backward)
+        patches.wrap(Optimizer, "add_param_group", self._hooked_group)
+        patches.wrap(DistributedDataParallel, "__init__", self._hooked_ddp)
+        profiled = Optimizer.profile_hook_step  # torch wraps each class's `step` in it, once
+        hooked = staticmethod(lambda step: self._hooked_step(profiled(step)))
+        patches.set(Optimizer, "profile_hook_step", hooked)
+        self.own.autocast.install(patches, self._is_in_a_model, lambda: self._layout.device.type)
+        replace_grad_scaler(patches, self.precision)
+        if self.precision.recipe.channels_last:
+            accept_any_layout_in_safetensors()
+        Frameworks(self.own.note_framework, self.refuse, emulated=self.emulated).install()
+
+    def watch_weight_reads(self) -> None:
+        """After any other torch function mode has been entered, since this must be the first."""
+        recipe = self.precision.recipe
+        if recipe.precision.half_optimizer or recipe.channels_last:
+            self.weight_reads.install()
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
+        """The outermost call of a module with weights."""
+        if how.call is None or how.call.gradients:
+            self._outermost[module] = how
+        self._nesting.in_a_model = True
+        try:
+            return self._layout.call(self.stock_call, module, args, kwargs, how)
+        finally:
+            self._nesting.in_a_model = False
+
+    def backward(self, loss: Tensor, backward: Backward) -> None:
+        if self.models.optimizers:
+            self.precision.backward_from(calling_line(), loss, backward)
+        else:  # nothing could skip an update, so nothing has been reduced
+            backward(loss)
+
+    def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
+        with self.precision.stepping(optimizer):
+            accepted = False
+            try:
+                accepted = self.precision.accepts()
+            finally:  # the guard's warning may be raised, and caught
+                if not accepted:
+                    self.precision.clear()
+            if accepted:
+                self.precision.update(update)
+
+    def step_with_closure(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        """For an optimizer such as LBFGS, which computes the loss many times in one step."""
+        with self.hook():
+            Updater.check(Recipe(), optimizer)
+
+    def adopt(self, module: nn.Module | None) -> None:
+        """Put this module's model under the recipe, if it is new."""
+        weight = None if module is None else next(module.parameters(), None)
+        has_moved = weight is not None and weight.device.type != self.precision.layout.device.type
+        if self.models.adopt(module) or (has_moved and self._have_models_moved()):
+            self.install_recipe()
+
+    def replicate(self, module: nn.Module) -> None:
+        self.models.replicate(module)
+        self.install_recipe()
+
+    def install_recipe(self) -> None:
+        self.own.note_weights(self.models)
+        self.own.replace_tf32(self.precision.recipe.precision, strict=self.strict)
+        self.precision.install()
+        self.weight_reads.weights_have_moved()
+
+    def refuse(self, error: AutoprecError) -> NoReturn:
+        """At once, since the script might catch an exception and train on."""
+        sys.stdout.flush()
+        print(f"autoprec: error: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+
+    @contextmanager
+    def hook(self) -> Iterator[None]:
+        """Around autoprec's own work within one of the script's calls."""
+        try:
+            with self.weight_reads.paused():
+                yield
+        except AutoprecError as error:
+            self.refuse(error)
+
+    def is_outermost(self, module: nn.Module) -> bool:
+        if self._backward is not None:  # activation checkpointing is making a call again
+            if not self._recomputing:
+                self._recomputing = True
+                self._backward.enter_context(self._weights_as_in_forward())
+            return module in self._outermost
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            self.refuse(AutoprecError(_DATA_PARALLEL))
+        if is_redirected(module) or is_wrapper(module):
+            return False
+        return next(module.parameters(), None) is not None
+
+    def outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._backward is not None:
+            return Hooks.call(self, module, args, kwargs, self._outermost.get(module, Handling()))
+        if self.replaying:
+            return Hooks.call(self, module, args, kwargs, self.replayed)
+        with self.hook():
+            self.adopt(unwrapped(module))
+            how = self._handling_of(module)
+            if not how.left_alone and unwrapped(module) not in self.models.reduced:
+                self.reduce(unwrapped(module))
+            returned = self.call(module, args, kwargs, how)
+            if how.call and not (self.reduces_all or self.own.autocast.protects):
+                self.calls.watch(how.call, returned)
+            return returned
+
+    def reduce(self, module: nn.Module) -> None:
+        """With the others on the list, if this is the first, so that all start out alike."""
+        before, listed = self.models.reduced_weights(), self.calls.modules
+        if self.reduces_all:
+            self.models.reduced.update(self.models.children())
+        elif not self.models.reduced:
+            self.models.reduced.update(m for n, m in self.models.named_modules() if n in listed)
+        self.models.reduced.add(module)
+        if self.models.reduced_weights() != before:
+            self.install_recipe()
+
+    @property
+    def _layout(self) -> ScriptLayout:
+        return self.borrowed or self.precision.layout
+
+    def _handling_of(self, module: nn.Module) -> Handling:
+        own, has_optimizer = self.own.autocast, bool(self.models.optimizers)
+        call = self.calls.identify(module) if has_optimizer else None
+        if own.protects:
+            return Handling(call, left_alone=True)
+        if self.reduces_all or (call and self.calls.is_compared(call)):
+            return Handling(call)
+        dtype = own.dtype
+        # A framework's own format may be what failed, and it covers only the models that it trains.
+        is_tested = own.of_framework == self._layout.compute_dtype
+        if (
+            not dtype
+            and is_tested
+            and not set(self.models.stepped()).isdisjoint(module.parameters())
+        ):
+            dtype = own.of_framework
+        is_scaled = has_optimizer and self.precision.scaler is not None
+        if dtype == torch.float16 and torch.is_grad_enabled() and not is_scaled:
+            dtype = None  # its GradScaler is off, so its gradients would underflow
+        return Handling(call, left_alone=True, autocast=dtype)
+
+    @contextmanager
+    def _weights_as_in_forward(self) -> Iterator[None]:
+        """For checkpointed layers inside a model, which are called again without it."""
+        with ExitStack() as stack:
+            for module, how in self._outermost.items():
+                stack.enter_context(self._layout.weights_for(module, how))
+            # With calls of both kinds, the recipe's wrappers stay at work for the reduced ones.
+            scope.left_alone = all(how.left_alone for how in self._outermost.values())
+            stack.callback(setattr, scope, "left_alone", False)
+            yield
+
+    def _widen_idle_weights(self, optimizer: Optimizer) -> None:
+        if self.models.note_gradients(optimizer) and self.precision.recipe.precision.half_weights:
+            self.install_recipe()
+
+    def _after_update(self) -> None:
+        self.calls.updates += 1
+        self.weight_reads.weights_have_moved()
+        for module in [module for module, how in self._outermost.items() if how.left_alone]:
+            del self._outermost[module]
+
+    def _have_models_moved(self) -> bool:
+        return next(self.models.parameters()).device.type != self.precision.layout.device.type
+
+    def _is_in_a_model(self) -> bool:
+        return self._nesting.in_a_model or self._backward is not None
+
+    def _hooked_call(self) -> Function:
+        stock, nesting = self.stock_call, self._nesting
+
+        def from_the_script(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if self.is_outermost(module):
+                return self.outermost_call(module, args, kwargs)
+            return stock(module, *args, **kwargs)
+
+        self.from_the_script = from_the_script
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if nesting.in_a_model:
+                return stock(module, *args, **kwargs)
+            return self.from_the_script(module, args, kwargs)
+
+        return __call__
+
+    def _hooked_backward(self, stock: Function) -> Function:
+        @never_compiled
+        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+            if self._is_in_a_model():
+                stock(tensors, grad_tensors, *args, **kwargs)
+                return
+
+            def run(loss: Any, weights: Any = None) -> None:
+                with ExitStack() as self._backward:
+                    self._backward.callback(setattr, self, "_backward", None)
+                    self._backward.enter_context(self._layout.products())
+                    self._recomputing = False
+                    stock(loss, weights, *args, **kwargs)
+
+            if self.replaying or (loss := _as_one_loss(tensors, grad_tensors)) is None:
+                run(tensors, grad_tensors)
+                return
+            with self.hook():
+                self.adopt(None)
+                self.backward(loss, run)
+
+        return backward
+
+    def _hooked_step(self, stock: Function) -> Function:
+        @wraps(stock)
+        @never_compiled
+        def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if self._stepping or self.replaying:  # one optimizer may wrap another
+                return stock(optimizer, *args, **kwargs)
+            if (args or kwargs) and needs_closure(optimizer):
+                return self.step_with_closure(optimizer, partial(stock, optimizer, *args, **kwargs))
+            result = None
+            if closure := kwargs.get("closure", args[0] if args and callable(args[0]) else None):
+                # As under Lightning. Whether to update is known only once it has run.
+                with torch.enable_grad():
+                    result = closure()
+                done = partial(next, _first_then(result, closure))
+                args, kwargs = (args, kwargs | {"closure": done}) if not args else ((done,), kwargs)
+
+            def update() -> None:
+                nonlocal result
+                result = stock(optimizer, *args, **kwargs)
+
+            self._stepping = True
+            try:
+                weights = (w for group in optimizer.param_groups for w in group["params"])
+                if all(weight.grad is None for weight in weights):
+                    update()
+                    return result
+                with self.hook():
+                    self.adopt(None)
+                    if not self.models.has_stepped(optimizer):
+                        self._widen_idle_weights(optimizer)
+                    self.step(optimizer, update)
+                self._after_update()
+            finally:
+                self._stepping = False
+            return result
+
+        return step
+
+    def _hooked_group(self, stock: Function) -> Function:
+        def add_param_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
+            stock(optimizer, group)
+            if not self.replaying:
+                self.models.add_optimizer(optimizer)
+
+        return add_param_group
+
+    def _hooked_ddp(self, stock: Function) -> Function:
+        def __init__(wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            with self.hook():
+                self.adopt(unwrapped(module))
+                self.replicate(module)
+            with self.weight_reads.paused():
+                stock(wrapper, module, *args, **kwargs)
+
+        return __init__
+
+
+_DATA_PARALLEL = (
+    "DataParallel's replicas do not keep a recipe; launch with torchrun, or set "
+    "CUDA_VISIBLE_DEVICES to one GPU"
+)
+
+
+def _as_one_loss(tensors: Any, weights: Any) -> Tensor | None:
+    """The scalar whose gradient `backward` is asked for. None if torch is going to raise."""
+    outputs = list(leaves(tensors))
+    factors = [None] * len(outputs) if weights is None else list(leaves(weights))
+    if not all(isinstance(output, Tensor) and output.requires_grad for output in outputs):
+        return None
+    if any(f is None and t.numel() != 1 for t, f in zip(outputs, factors, strict=False)):
+        return None
+    with torch.enable_grad():
+        terms = [t if f is None else (t * f).sum() for t, f in zip(outputs, factors, strict=True)]
+        total: Tensor = sum(terms[1:], terms[0])
+    return total
+
+
+def _first_then(first: Any, closure: Callable[[], Any]) -> Iterator[Any]:
+    yield first
+    while True:
+        yield closure()
+
+
+def _reduce_without_layout(module: nn.Module, protocol: int) -> Any:
+    """A pickle or a copy of a model has no trace of autoprec in it."""
+    reduced = object.__reduce_ex__(module, protocol)
+    state = reduced[2] if len(reduced) > 2 else None
+    if not (isinstance(state, dict) and "forward" in state):
+        return reduced
+    forward, state = state["forward"], dict(state)
+    state["forward"] = forward = forward.args[0] if layouts.is_wrapper(forward) else forward
+    if getattr(forward, "__func__", None) is type(module).forward:
+        del state["forward"]
+    return (*reduced[:2], state, *reduced[3:])

@@ -1,0 +1,142 @@
+"""`autoprec run`, from inside: the user's real training under the recipe and the guard."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoprec.core.errors import AutoprecError, suggestion
+from autoprec.emulation.numerics import cuda_numerics
+from autoprec.frontends.script.compiling import keep_compiling
+from autoprec.frontends.script.discovery import unwrapped
+from autoprec.frontends.script.hooks import Backward, Hooks
+from autoprec.frontends.script.model_calls import Handling
+from autoprec.hardware.cpu import describe_cpu
+from autoprec.jobs.environment import RUN
+from autoprec.jobs.script import RunSettings
+from autoprec.recipes.recipe import Recipe
+from autoprec.step import ranks
+from autoprec.torch_compat.patching import Patches
+
+_SAVED_CALLS = 16
+_MOST_DUMMY_PASSES = 4
+
+
+def start() -> None:
+    RealRun(RunSettings.model_validate_json(os.environ[RUN])).install()
+
+
+class RealRun(Hooks):
+    def __init__(self, settings: RunSettings) -> None:
+        super().__init__(
+            settings.recipe,
+            settings.guard,
+            compared=settings.calls,
+            trial_steps=settings.trial_steps,
+        )
+        self.calls.on_uncompared = lambda line: self._tell_once(
+            f"no trial compared the call at {line} with fp32, so it trains as it is written."
+        )
+        self._told: set[str] = set()
+        self._passes_without_optimizer = count()
+        self._settings = settings
+        self._names: dict[int, str] = {}
+        self._calls: deque[dict[str, Any]] = deque(maxlen=_SAVED_CALLS)
+        self._has_stepped = False
+        self._emulation: ExitStack | None = None
+        if guard := self.precision.guard:
+            guard.replay_command = f"autoprec diagnose --replay {{path}} -- {settings.script}"
+
+    def install(self) -> None:
+        super().install()
+        keep_compiling(self)
+        self.watch_weight_reads()
+
+    def install_recipe(self) -> None:
+        super().install_recipe()
+        self._names = {id(module): name for name, module in self.models.named_modules()}
+        if self.precision.guard:
+            self.precision.guard.follow(self.precision.layout)
+        if self._emulation:
+            self._emulation.close()
+        self._emulation = ExitStack() if self._needs_emulation() else None
+        if self._emulation:
+            self._emulation.enter_context(cuda_numerics(half=True, tf32=False))
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
+        is_part_of_a_step = how.call and (how.call.gradients or not how.left_alone)
+        guard = None if torch._C._is_tracing() or not is_part_of_a_step else self.precision.guard
+        if guard and (name := self._names.get(id(unwrapped(module)))) is not None:
+            self._calls.append({"module": name, "args": args, "kwargs": kwargs})
+        with guard.forward() if guard else nullcontext():
+            return super().call(module, args, kwargs, how)
+
+    def backward(self, loss: Tensor, backward: Backward) -> None:
+        if not self.models.optimizers:
+            if next(self._passes_without_optimizer) == _MOST_DUMMY_PASSES:
+                self._tell_once(
+                    "no torch optimizer updates these weights, so an update could not be "
+                    "skipped. The script trains without the recipe."
+                )
+        elif self.precision.guard:
+            self.precision.guard.remember_batch(list(self._calls))
+            self._calls.clear()
+        super().backward(loss, backward)
+
+    def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._check_first_step()
+        super().step(optimizer, update)
+
+    def step_with_closure(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        """No trial got this far, and refusing now would throw the training away."""
+        if self.precision.recipe != Recipe() or self.precision.guard:
+            name = type(optimizer).__name__
+            _tell(f"{name} needs a closure, so from here on the run is in fp32, with no guard.")
+            with self.hook():
+                self.precision.give_up()
+        with Patches() as patches:
+            patches.set(self, "replaying", True)
+            return update()
+
+    def _tell_once(self, news: str) -> None:
+        if news not in self._told and ranks.rank() == 0:
+            self._told.add(news)
+            _tell(news)
+
+    def _needs_emulation(self) -> bool:
+        """To try out a GPU's recipe on a CPU whose own half kernels are twenty times slower."""
+        mode = self._settings.recipe.precision
+        is_tryout = self.precision.layout.device.type == "cpu" != self._settings.hardware.kind
+        return is_tryout and bool(mode.half) and describe_cpu().precisions[mode] != "accelerated"
+
+    def _check_first_step(self) -> None:
+        settings, device = self._settings, self.precision.layout.device
+        present = [name for name, _ in self.models.named_modules(remove_duplicate=False)]
+        for name in settings.recipe.named_modules:
+            if name not in present and not self.models.may_yet_have(name):
+                wider = "fp32" if name in settings.recipe.keep_fp32 else "bf16"
+                raise AutoprecError(
+                    f"the recipe keeps '{name}' in {wider}, but this script has no such module"
+                    f"{suggestion(name, present)}; tune it again"
+                )
+        here = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        if ranks.rank() == 0:
+            tuned = settings.hardware
+            same = tuned.name in here or here == tuned.kind
+            here += ", with CUDA's arithmetic emulated" if self._emulation else ""
+            elsewhere = "" if same else f" It was tuned for the {tuned.name}, and runs on {here}."
+            recipe = settings.recipe.label(settings.recipe.twin, " + ")
+            _tell(f"training in {recipe}.{elsewhere}")
+
+
+def _tell(news: str) -> None:
+    print(f"autoprec: {news}", file=sys.stderr, flush=True)

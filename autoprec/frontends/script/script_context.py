@@ -1,0 +1,94 @@
+"""A script's first step, as something to count and to time under any recipe."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoprec.frontends.script.discovery import unwrapped
+from autoprec.frontends.script.hooks import Hooks
+from autoprec.frontends.script.replayed_pass import ScriptStep
+from autoprec.frontends.script.script_step import ScriptPrecision
+from autoprec.hardware.devices import Hardware
+from autoprec.hardware.probe import probe_device
+from autoprec.recipes.recipe import Recipe
+from autoprec.trials.context import WorkerContext
+from autoprec.trials.replayable import ReplayableStep
+from autoprec.trials.setup import Setup
+
+
+@dataclass
+class _Contents:
+    """What the script's one set of modules and optimizers holds under one recipe."""
+
+    tensors: dict[Tensor, Tensor]
+    states: dict[Optimizer, Any]
+
+
+class ScriptContext(WorkerContext):
+    def __init__(self, hooks: Hooks, setup: Setup, report: Callable[[int], None]) -> None:
+        super().__init__(setup, report)
+        self._hooks = hooks
+        self._passes: Sequence[ScriptStep] = ()
+        self._originals: dict[Tensor, tuple[Tensor, torch.device]] = {}
+        self._precisions = weakref.WeakValueDictionary[Recipe, ScriptPrecision]()
+        self._contents = weakref.WeakKeyDictionary[ScriptPrecision, _Contents]()
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """The device that the script has put its model on."""
+        return probe_device(str(self._hooks.precision.layout.device))
+
+    @cached_property
+    def threads(self) -> int:
+        return max(1, torch.get_num_threads() // self.setup.neighbours)
+
+    def take_over(self, passes: Sequence[ScriptStep], accumulated_sizes: Sequence[int]) -> None:
+        """The script will not go on. These passes make up one of its steps."""
+        models, frozen = self._hooks.models, self._hooks.own.frozen_dtypes
+        self._passes, self.counted_passes = passes, len(passes)
+        self.accumulated_sizes = accumulated_sizes
+        nodes = (node for step in passes for node in step.nodes if not node.handling.left_alone)
+        called = (node.function for node in nodes if isinstance(node.function, nn.Module))
+        # A checkpointed function hides its calls, so whatever is trained counts too.
+        models.reduced = weakref.WeakSet([*map(unwrapped, called), *models.trained])
+        for tensor in (*models.parameters(), *models.buffers()):
+            dtype = frozen.get(tensor, tensor.dtype)
+            self._originals[tensor] = tensor.detach().to("cpu", dtype, copy=True), tensor.device
+
+    def sample_steps(self, recipe: Recipe, count: int) -> Sequence[ReplayableStep]:
+        models = self._hooks.models
+        for optimizer in models.optimizers:
+            optimizer.state = defaultdict(dict)
+        for tensor, (original, device) in self._originals.items():
+            tensor.grad, tensor.data = None, original.to(device, copy=True)
+        precision = self._precisions[recipe] = ScriptPrecision(recipe, models)
+        precision.accumulate = len(self._passes)
+        precision.install()
+        self._contents[precision] = _Contents(
+            {tensor: tensor.data for tensor in self._originals},
+            {optimizer: optimizer.state for optimizer in models.optimizers},
+        )
+        return [replace(step, precision=precision) for step in self._passes]
+
+    def switch_to(self, recipe: Recipe, *, strict: bool = False) -> None:
+        super().switch_to(recipe, strict=strict)
+        if precision := self._precisions.get(recipe):
+            for tensor, data in self._contents[precision].tensors.items():
+                tensor.grad, tensor.data = None, data
+            for optimizer, state in self._contents[precision].states.items():
+                optimizer.state = state
+            precision.install()
+
+    @contextmanager
+    def numerics(self, recipe: Recipe, *, strict: bool = False) -> Iterator[None]:
+        self._precisions.clear()
+        with super().numerics(recipe, strict=strict):
+            yield

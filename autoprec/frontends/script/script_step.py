@@ -1,0 +1,172 @@
+"""The training step under a recipe, where a script makes each of its calls."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoprec.frontends.script.discovery import kind_of
+from autoprec.frontends.script.graph import leaves_of
+from autoprec.frontends.script.model_calls import ScriptLayout
+from autoprec.frontends.script.models import Models
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
+from autoprec.step import ranks
+from autoprec.step.guard import Guard
+from autoprec.step.precision import Precision
+from autoprec.step.updater import Updater
+
+# Moves no weight. Zero would make 0/0 where the script divides a gradient by its norm.
+_NEGLIGIBLE = 1e-15
+
+
+class ScriptPrecision(Precision):
+    """Between the script's calls, gradients are at their true size.
+
+    For replays it is also an ordinary `Precision`, which steps all the optimizers as one.
+    """
+
+    layout: ScriptLayout
+
+    def __init__(self, recipe: Recipe, models: Models, guard: bool | Guard = False) -> None:
+        super().__init__(Recipe(), ScriptLayout(Recipe(), models))
+        self.models = models
+        self._set_recipe(recipe, guard)
+        self._updaters: dict[Optimizer, Updater] = {}
+        self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._sites_without_strays: set[object] = set()
+        self._last_losses: list[Tensor] = []
+        self._stepping = self._has_stepped = self._last_overflowed = False
+        self._kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._kept_by_kind: dict[object, set[str]] = {}
+
+    def give_up(self) -> None:
+        """Go on in plain fp32, with no guard."""
+        self._set_recipe(Recipe(), guard=False)
+        self._kept.clear()
+        self._kept_by_kind.clear()
+        self.install()
+
+    def install(self) -> None:
+        """Put the models that are known so far under the recipe."""
+        present = self._fp32_modules()
+        with torch.inference_mode(False):  # a model may first be called to validate
+            recipe = self.recipe.replace(keep_fp32=present)
+            if fp8 := recipe.fp8:
+                recipe = recipe.replace(fp8=fp8.replace(skip=self.models.modules_named(fp8.skip)))
+            self.layout = ScriptLayout(recipe, self.models)
+            self.layout.install()
+            self.updater = self._updater_of(*self.models.optimizers_in_use)
+        self._updaters.clear()
+        self._weights = list(self.models.parameters())
+
+    def backward_from(self, site: object, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
+        """`site` is the script's line.
+
+        The script may use the gradients before any step, as SAM does. So those that overflow are
+        blanked at once, and the step is skipped later.
+        """
+        if not self.scaler:
+            self.backpropagate(loss, backward)
+            return
+        unpaid, self._has_stepped = [] if self._has_stepped else self._overflows, False
+        strays = self._strays(loss, site)
+        self.backpropagate(loss, backward, strays)
+        self._last_overflowed = bool(self._overflow())
+        if not self._last_overflowed:
+            self._overflows = unpaid
+            return
+        for leaf in (*self._weights, *strays):
+            if leaf.grad is not None:
+                _blank(leaf.grad)
+        # No step may ever come, if the script updates these weights in a way of its own.
+        if unpaid and not ranks.is_distributed() and loss.isfinite():
+            self.scaler.record(overflowed=True)
+
+    def overflowed(self) -> bool:
+        """Whether the last backward pass did so on any rank."""
+        own = torch.tensor(float(self._last_overflowed), device=self.layout.device)
+        return bool(ranks.mean(own))
+
+    def set_gradients(self, gradients: dict[str, Tensor], earlier: dict[str, Tensor]) -> None:
+        """In place of those of a pass that overflowed. `earlier` are what it was adding to."""
+        for name, weight in self.models.named_parameters():
+            if weight.grad is not None:
+                found = gradients.get(name, torch.zeros(weight.shape)).to(weight)
+                found = ranks.mean(found + earlier[name] if name in earlier else found)
+                weight.grad = found.to_sparse(1) if weight.grad.is_sparse else found
+        self._overflows = []
+
+    @contextmanager
+    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        """In this block, the step in progress is this one optimizer's."""
+        if optimizer not in self._updaters:
+            Updater.check(Recipe(), optimizer)
+            self.models.note_step(optimizer)
+            self.updater = self._updater_of(*self.models.optimizers_in_use)
+            self._updaters[optimizer] = updater = self._updater_of(optimizer)
+            updater.updates = self._updates.get(optimizer) or _updates_so_far(optimizer)
+            if self.guard:
+                self.guard.step = max(self.guard.step, updater.updates + 1)
+        self._last_losses = self._losses[:] or self._last_losses  # two may share a backward pass
+        together, self.updater = self.updater, self._updaters[optimizer]
+        self._losses[:], self._unscaled, self._stepping = self._last_losses, True, True
+        try:
+            yield
+        finally:
+            self._updates[optimizer] = self.updater.updates
+            self.updater, self._stepping, self._has_stepped = together, False, True
+            self._forget_readings()
+
+    def clear(self) -> None:
+        """Another optimizer may share the backward pass, and must skip its update too."""
+        overflows = self._overflows if self._stepping else []
+        super().clear()
+        self._overflows = overflows
+
+    @property
+    def _ranks_may_differ(self) -> bool:
+        """Some of a script's models may be outside DDP."""
+        return True
+
+    def _fp32_modules(self) -> tuple[str, ...]:
+        """Names shift as models come and go, so a later model goes by the earlier of its kind."""
+        named = self.models.modules_named(self.recipe.keep_fp32)
+        modules = dict(self.models.named_modules(remove_duplicate=False))
+        self._kept.update(modules[name] for name in named)
+        for model in self.models.children():
+            inside = (path for path, module in model.named_modules() if module in self._kept)
+            self._kept_by_kind.setdefault(kind_of(model), set()).update(inside)
+        for late in self.models.late_modules():
+            if paths := self._kept_by_kind.get(kind_of(late)):
+                self._kept.update(module for path, module in late.named_modules() if path in paths)
+        return tuple(name for name, module in modules.items() if module in self._kept)
+
+    def _updater_of(self, *optimizers: Optimizer) -> Updater:
+        recipe = self.recipe
+        if recipe.precision.master_weights:  # the script's weights are the masters already
+            recipe = recipe.replace(precision=Mode.FP16_MIXED)
+        return Updater(recipe, self.layout, *optimizers)
+
+    def _strays(self, loss: Tensor, site: object) -> list[Tensor]:
+        """Other tensors that get a gradient, such as the input of an adversarial attack."""
+        if site in self._sites_without_strays:
+            return []
+        if not (strays := list(leaves_of(loss) - set(self._weights))):
+            self._sites_without_strays.add(site)
+        return strays
+
+
+def _blank(gradient: Tensor) -> None:
+    values = gradient._values() if gradient.is_sparse else gradient.detach()
+    if not values.isfinite().all():
+        values.fill_(_NEGLIGIBLE)
+
+
+def _updates_so_far(optimizer: Optimizer) -> int:
+    """So that a resumed run does not warm up again."""
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    return int(next((state["step"] for state in states if "step" in state), 0))

@@ -1,1 +1,0 @@
-"""Observers of a training step: value ranges, the op tracer and the op counts."""

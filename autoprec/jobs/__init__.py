@@ -1,0 +1,1 @@
+"""What a user asks for and gets back: options, suites, baselines and results."""

@@ -1,0 +1,1 @@
+"""A recipe: its modes, formats and knobs. Imports no torch."""

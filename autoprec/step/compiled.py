@@ -1,0 +1,78 @@
+"""Compiling a model in place, so that its `state_dict` and its copies stay as they are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.step.own_form import scope
+from autoprec.torch_compat.compiler import is_in_compiled_code, is_observed, not_a_frame
+
+_stance: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+def entry_points(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, and its parts, which a loss may call one by one."""
+    if not _is_container(model):
+        yield model
+    for child in model.children():
+        if _is_container(model) or _is_container(child):
+            yield from entry_points(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any]:
+    """For the module's `_compiled_call_impl`. After `module.compile()`, it keeps those options."""
+    not_a_frame(_call)
+    return partial(_call, module, module._compiled_call_impl)
+
+
+def own_compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    """The module's `_compiled_call_impl` as it would be under no recipe."""
+    call: Any = module._compiled_call_impl
+    own: Callable[..., Any] | None = call.args[1] if getattr(call, "func", None) is _call else call
+    return own
+
+
+@contextmanager
+def only_recipes_compile() -> Iterator[None]:
+    """For trials: the user's own `torch.compile` is off, since pairing and tracing need each op."""
+    global _stance
+    with torch.compiler.set_stance("force_eager"):
+        before, _stance = _stance, partial(torch.compiler.set_stance, "default")
+        try:
+            yield
+        finally:
+            _stance = before
+
+
+def _is_container(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
+
+
+def _call(module: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    if is_in_compiled_code() or is_observed() or (scope.left_alone and own is None):
+        return module._call_impl(*args, **kwargs)
+    kind: type = type(module)
+    with _stance():
+        return (own or partial(_compiled(kind), module))(*args, **kwargs)
+
+
+@cache
+def _compiled(kind: type) -> Callable[..., Any]:
+    """`module.compile()` would skip the frames of torch's own layers, such as a Sequential."""
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    # Otherwise a hook that is added after the first call is never called.
+    import_module("torch._dynamo").config.skip_nnmodule_hook_guards = False
+    # Dynamo gives up on a code object after a few variants, so each class gets its own.
+    code = call.__code__.replace(co_name=f"call_{kind.__name__}")
+    return torch.compile(FunctionType(code, globals()))

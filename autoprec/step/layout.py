@@ -1,0 +1,289 @@
+"""How each weight is stored, and which modules run in fp32, in fp8 or compiled."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoprec.core.errors import AutoprecError, suggestion
+from autoprec.emulation.tf32 import tf32_allowed
+from autoprec.recipes.fp8_settings import Fp8
+from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
+from autoprec.step.channels_last import convolution_weights, in_own_layout, to_channels_last
+from autoprec.step.compiled import compiled_call, entry_points, own_compiled_call
+from autoprec.step.fp8_linear import forward_in_fp8, in_fp8
+from autoprec.step.own_form import (
+    is_reordered,
+    left_alone,
+    own_dtype,
+    scope,
+    store_as,
+)
+from autoprec.tensors.batches import TRAINING_FLOATS, cast_floats, tensors_in
+from autoprec.tensors.containers import map_leaves
+from autoprec.torch_compat.compiler import backward_without_autocast
+from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_matmuls
+
+# These take half inputs with fp32 weights by themselves, so they need no casts around them.
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Layout:
+    """The model's half of a recipe. It can be installed before there is an optimizer."""
+
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        self.mode = recipe.precision
+        self.model = model
+        self.autocasts, self.caches = self.mode.autocasts, recipe.autocast_cache
+        self.compute_dtype: torch.dtype = getattr(torch, self.mode.compute.dtype)
+        self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)
+        self.device = next(model.parameters(), torch.empty(0)).device
+        self._recipe, self._had_tf32 = recipe, tf32_allowed("matmul")
+        self._kept = self._modules_in_fp32(recipe.keep_fp32)
+        self.fp8_layers: list[nn.Linear] = []
+        if recipe.fp8:
+            spared = self._kept | self._modules_named(recipe.fp8.skip, "fp8.skip")
+            self.fp8_layers = fp8_layers(model, recipe.fp8, spared)
+        self.originals: dict[Tensor, Tensor] = {}
+        """In fp16-master, each weight as it was before rounding, until the optimizer takes it."""
+
+    def under(self, recipe: Recipe) -> "Layout":
+        """The same kind of layout for the same model, under another recipe."""
+        return type(self)(recipe, self.model)
+
+    def install(self) -> None:
+        """Cast the weights and wrap the fp32 modules, in place. `state_dict` keys stay the same."""
+        self._turn_tf32_on()
+        if self._recipe.channels_last:
+            to_channels_last(self._reordered())
+        for tensor, dtype in self._casts():
+            if self.mode.master_weights and tensor.requires_grad:
+                self.originals[tensor] = tensor.data
+            store_as(tensor, dtype)
+        self._wrap_calls(setattr)
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Install the layout for one block, then put back whatever was there."""
+        with ExitStack() as undo:
+
+            def replace(owner: Any, name: str, value: Any) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            for tensor, dtype in self._casts():
+                undo.callback(setattr, tensor, "grad", None)
+                tensor.grad = None
+                replace(tensor, "data", tensor.data.to(dtype))
+            for weight in () if self._recipe.channels_last else self.model.parameters():
+                if is_reordered(weight):
+                    undo.callback(setattr, weight, "grad", None)
+                    replace(weight, "data", in_own_layout(weight, weight.data))
+            self._wrap_calls(replace)
+            yield
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The context for a forward pass of training."""
+        with ExitStack() as stack:
+            if self.mode.half:
+                # The fused inference path skips submodules, and with them the casts around them.
+                fast_path = torch.backends.mha.get_fastpath_enabled()
+                stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
+                torch.backends.mha.set_fastpath_enabled(False)
+            if self.autocasts:
+                stack.enter_context(
+                    torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches)
+                )
+                stack.enter_context(backward_without_autocast())
+            yield
+
+    @contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """The context for any other pass, such as an evaluation: the model as it was built."""
+        weights = list(self.model.parameters())
+        with ExitStack() as stack:
+            if self.autocasts and any(weight.dtype == self.compute_dtype for weight in weights):
+                # A frozen half base beside fp32 adapters runs in no other way.
+                stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
+            elif any(own_dtype(weight) != weight.dtype for weight in weights):
+                for module in entry_points(self.model):  # the batch may have been cast already
+                    stack.enter_context(module.register_forward_pre_hook(_widen, with_kwargs=True))
+            if self.mode is Mode.TF32:
+                stack.enter_context(tf32_matmuls(allowed=self._had_tf32))
+            stack.enter_context(left_alone(self.model))
+            yield
+
+    def cast(self, batch: Any) -> Any:
+        """The batch with its floating-point tensors in the dtype of the weights."""
+        return cast_floats(batch, self.storage_dtype)
+
+    def _turn_tf32_on(self) -> None:
+        if self.mode is Mode.TF32:
+            allow_tf32(matmul=True, convolution=True)
+
+    def _reordered(self) -> list[Tensor]:
+        return convolution_weights(self.model)
+
+    def _wrap_calls(self, replace: Callable[[Any, str, Any], None]) -> None:
+        for module in self.model.modules():  # those of an earlier layout
+            if is_wrapper(module.forward):
+                replace(module, "forward", _own_forward(module))
+            if (own := own_compiled_call(module)) is not module._compiled_call_impl:
+                replace(module, "_compiled_call_impl", own)
+        for module in self._kept_needing_casts():
+            replace(module, "forward", self._in_fp32(module.forward))
+        if settings := self._recipe.fp8:
+            for layer in self.fp8_layers:
+                replace(layer, "forward", in_fp8(layer, settings))
+        for module in set(entry_points(self.model)) if self._recipe.compile else ():
+            replace(module, "_compiled_call_impl", compiled_call(module))
+
+    def _modules_named(self, names: Iterable[str], key: str) -> set[nn.Module]:
+        """With all that is inside them."""
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        for name in names:
+            if name not in modules:
+                raise AutoprecError(
+                    f"{key} names '{name}', which is not a module of this model"
+                    + suggestion(name, modules)
+                )
+        return {inner for name in names for inner in modules[name].modules()}
+
+    def _modules_in_fp32(self, names: Iterable[str]) -> set[nn.Module]:
+        kept, modules = self._modules_named(names, "keep_fp32"), list(self.model.modules())
+        if self.mode.master_weights:
+            kept.update(filter(is_norm_layer, modules))
+        # A tied weight has one dtype, so all its owners must compute in it.
+        while self.mode.half_weights and (owners := _other_owners(kept, modules)):
+            kept.update(inner for owner in owners for inner in owner.modules())
+        return kept
+
+    def _kept_needing_casts(self) -> Iterator[nn.Module]:
+        """The outermost fp32 modules that are ever called."""
+
+        def search(module: nn.Module) -> Iterator[nn.Module]:
+            is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+            if module not in self._kept or is_container:
+                for child in module.children():
+                    yield from search(child)
+            elif self.mode.autocasts or type(module) not in BATCH_NORMS:
+                yield module
+
+        return iter(dict.fromkeys(search(self.model)) if self.mode.half else ())
+
+    def _casts(self) -> list[tuple[Tensor, torch.dtype]]:
+        spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
+
+        def dtype_for(tensor: Tensor) -> torch.dtype:
+            if tensor in spared:
+                return torch.float32
+            # A frozen half-precision base, as under LoRA, would only be cast back by autocast.
+            frozen_matrix = (
+                isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim > 1
+            )
+            if frozen_matrix and tensor.dtype == self.compute_dtype:
+                return tensor.dtype
+            return self.storage_dtype
+
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        wanted = ((t, dtype_for(t)) for t in tensors if t.dtype in TRAINING_FLOATS)
+        return [(tensor, dtype) for tensor, dtype in wanted if tensor.dtype != dtype]
+
+    def _in_fp32(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # Under autocast the output stays fp32: casting it back would bring an overflow back.
+        output_dtype = self.storage_dtype if not self.autocasts else None
+        wrapper = partial(_forward_in_fp32, forward, self.device.type, output_dtype)
+        return update_wrapper(wrapper, forward, updated=())
+
+
+def _forward_in_fp32(
+    forward: Callable[..., Any],
+    device_type: str,
+    output_dtype: torch.dtype | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    args, kwargs = _cast((args, kwargs), torch.float32)
+    with torch.autocast(device_type, enabled=False):
+        output = forward(*args, **kwargs)
+    return output if output_dtype is None or scope.left_alone else _cast(output, output_dtype)
+
+
+def forward_in_half(
+    forward: Callable[..., Any], device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For a layer with half weights that autocast would run in fp32."""
+    if scope.left_alone:
+        return forward(*args, **kwargs)
+    args, kwargs = _cast((args, kwargs), dtype)
+    with torch.autocast(device_type, enabled=False):
+        return forward(*args, **kwargs)
+
+
+def _widen(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return widened((args, kwargs))
+
+
+def widened(value: Any, *, keep: torch.dtype | None = None) -> Any:
+    """In fp32. The very same object if it needs no cast: a model may fill a list that it gets."""
+    halves = {torch.float16, torch.bfloat16} - {keep}
+    if halves.isdisjoint(tensor.dtype for tensor in tensors_in(value)):
+        return value
+    return cast_floats(value, torch.float32)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    """`cast_floats`, with the usual cases in a form that torch.compile traces without a break."""
+    scalars = (type(None), bool, int, float, str)
+    return map_leaves(
+        lambda leaf: leaf if type(leaf) in scalars else cast_floats(leaf, dtype), value
+    )
+
+
+def is_wrapper(forward: Any) -> bool:
+    """Whether this is what a layout has put in place of a module's `forward`."""
+    return getattr(forward, "func", None) in (_forward_in_fp32, forward_in_half, forward_in_fp8)
+
+
+def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -> list[nn.Linear]:
+    """The plain linear layers whose shapes fp8's kernels take, except the `spared`."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Linear)
+        and getattr(_own_forward(module), "__func__", None) is nn.Linear.forward
+        and module not in spared
+        and module.weight.dtype in (torch.float32, torch.bfloat16)
+        and all(side and side % settings.alignment == 0 for side in module.weight.shape)
+    ]
+
+
+def _own_forward(module: nn.Module) -> Any:
+    """Its class's, or what the user has put in its place, as some LoRA code does."""
+    forward: Any = module.forward
+    return forward.args[0] if is_wrapper(forward) else forward
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _other_owners(kept: set[nn.Module], modules: Iterable[nn.Module]) -> list[nn.Module]:
+    tensors = {tensor for module in kept for tensor in _own_tensors(module)}
+    return [m for m in modules if m not in kept and not tensors.isdisjoint(_own_tensors(m))]
+
+
+def is_norm_layer(module: nn.Module) -> bool:
+    """By class name, since libraries define their own (T5LayerNorm, LlamaRMSNorm)."""
+    is_leaf = next(module.children(), None) is None
+    names = (kind.__name__.rstrip("123d") for kind in type(module).__mro__)
+    return is_leaf and any(name.endswith("Norm") for name in names)

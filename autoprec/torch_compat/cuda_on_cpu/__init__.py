@@ -1,0 +1,1 @@
+"""Patches that let code written for CUDA run on the CPU."""

@@ -1,0 +1,1 @@
+"""Observers of the values in a pass."""

@@ -1,1 +1,0 @@
-"""A recipe applied to a model and its optimizer: the one training step."""

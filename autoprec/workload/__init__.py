@@ -1,1 +1,0 @@
-"""The user's model file: loading it, its batches, and adapters for frameworks."""
