@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from autoprec.jobs.baseline import load_recipe
     from autoprec.jobs.workload import Workload
     from autoprec.recipes.recipe import Recipe
+    from autoprec.step.applied import apply
     from autoprec.step.guard import Guard, GuardWarning
-    from autoprec.step.precision import apply
 
 __all__ = [
     "AutoprecError",
@@ -37,7 +37,7 @@ _HOMES = {
     "GuardWarning": "step.guard",
     "Recipe": "recipes.recipe",
     "Workload": "jobs.workload",
-    "apply": "step.precision",
+    "apply": "step.applied",
     "check": "api",
     "diagnose": "api",
     "estimate": "api",

@@ -13,7 +13,7 @@ from tabulate import tabulate
 import autoprec
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.recipes.modes import Mode
-from autoprec.step.precision import MissingFormatWarning
+from autoprec.step.applied import MissingFormatWarning
 from autoprec.torch_compat.tf32_switches import allow_tf32
 
 GOAL = 1.2

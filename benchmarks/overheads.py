@@ -21,9 +21,9 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 import autoprec
 from autoprec.emulation.numerics import cuda_numerics
+from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.frontends.model_file.loop import ModelFileLoop
 from autoprec.tracing.tracer import Tracer
-from autoprec.trials.context import WorkerContext
 from autoprec.trials.plan import Plan
 from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.setup import Setup
@@ -62,7 +62,7 @@ def trial(model, batch, recipe):
         compute_loss=loss,
         build_optimizer=adamw,
     )
-    context = WorkerContext(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
+    context = ModelFileContext(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
     plan = Plan(recipe=recipe, seed=0, steps=60)
     built = context.build(recipe, 0)
     return ModelFileLoop(built, RunRecorder(built.precision, plan)).take_step

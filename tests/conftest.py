@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from autoprec.torch_compat.compiler import compiling_afresh
 
@@ -134,5 +135,25 @@ def command(project):
         words = [sys.executable, "-m", "autoprec", *map(str, arguments)]
         done = subprocess.run(words, capture_output=True, text=True, timeout=300, **options)
         return Finished(done.args, done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+BASELINE = Path(__file__).parent / "formats" / "2" / "emulated.yaml"
+
+
+@pytest.fixture
+def run(project):
+    """`autoprec run` under any recipe, or under the result of a `tune`."""
+
+    def run(recipe, command, *flags, status=0, **options):
+        if isinstance(recipe, dict):
+            baseline = yaml.safe_load(BASELINE.read_text()) | {"recipe": recipe}
+            (project / "recipe.yaml").write_text(yaml.safe_dump(baseline, sort_keys=False))
+        path = "recipe.yaml" if isinstance(recipe, dict) else recipe.baseline
+        words = [sys.executable, "-m", "autoprec", "run", path, *flags, "--", *command]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=300, **options)
+        assert done.returncode == status, done.stderr
+        return done
 
     return run

@@ -50,7 +50,7 @@ def verbose(command: Command) -> Command:
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
 
-    help_text = "Log each decision on stderr."
+    help_text = "Print the whole answer, and log each decision on stderr."
     return click.option(
         "--verbose", is_flag=True, expose_value=False, callback=start_logging, help=help_text
     )(command)

@@ -33,9 +33,11 @@ class Record(BaseModel):
     def replace(self: R, **changes: Any) -> R:
         return self.model_copy(update=changes)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, *, exclude_defaults: bool = False) -> dict[str, Any]:
         """Plain data that is strict JSON: a non-finite number becomes None."""
-        plain: dict[str, Any] = _finite_only(self.model_dump(mode="json"))
+        plain: dict[str, Any] = _finite_only(
+            self.model_dump(mode="json", exclude_defaults=exclude_defaults)
+        )
         return plain
 
 

@@ -137,7 +137,9 @@ def calling(what: str, function: Any = None) -> Iterator[None]:
     except AutoprecError:
         raise
     except (Exception, SystemExit) as error:
-        frame = innermost_frame(error, "user") or innermost_frame(error, "library")
+        frame = innermost_frame(error, "user")
+        if not (frame or definition_of(function)):
+            frame = innermost_frame(error, "library")
         problem = f"raised {one_line(error)}"
         if isinstance(error, SystemExit):
             problem = f"called sys.exit({error.code!r})"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,6 +13,7 @@ from autoprec.cost.like_cuda import counting_like_cuda
 from autoprec.cost.live_memory import Block
 from autoprec.cost.op_counts import Kernel, OpCounts, Size
 from autoprec.tensors.batches import tensors_in
+from autoprec.torch_compat.internals import without_fast_path
 
 
 def count_step(
@@ -72,14 +72,8 @@ def count_step(
 def count_flops(model: nn.Module, forward: Callable[[], Any]) -> float:
     """The matmul, convolution, attention and RNN FLOPs of a forward pass."""
     counter = Counter(model, tf32=False)
-    # The inference fast path hides a whole transformer layer in one op.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with counter:
-            forward()
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    with without_fast_path(), counter:
+        forward()
     return sum(kernel.flops.total for kernel in counter.kernels)
 
 

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
 from autoprec.cost.flops import Product, product_of
 from autoprec.cost.fusion import CompiledRegion, Flow, signature_of
@@ -26,6 +25,14 @@ from autoprec.cost.traffic import (
     whole,
 )
 from autoprec.tensors.ops import computes_values, op_name
+from autoprec.torch_compat.internals import (
+    TorchDispatchMode,
+    is_wrapper_subclass,
+    next_node_number,
+    node_number,
+    running_node,
+    schema_of,
+)
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -35,6 +42,8 @@ _ASK_DEVICE = torch.ops.prim.device.default
 
 
 class Counter(TorchDispatchMode):
+    counts_kernels = True  # for `is_counted`
+
     def __init__(self, model: nn.Module, *, tf32: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.phase: Phase = "forward"
@@ -58,24 +67,24 @@ class Counter(TorchDispatchMode):
     ) -> Any:
         if op is _ASK_DEVICE:  # as torch does of fake tensors, several times for each op
             return args[0].device
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # a wrapper, such as an fp8 tensor, comes back with plain ops
         result = op(*args, **(kwargs or {}))
-        node = torch._C._current_autograd_node()
-        if not self._muted and (node is None or node._sequence_nr() not in self._muted_nodes):
+        node = running_node()
+        if not self._muted and (node is None or node_number(node) not in self._muted_nodes):
             self._count(op, args, kwargs or {}, result)
         return result
 
     @contextmanager
     def muted(self) -> Iterator[None]:
         """Count nothing of this block, nor of its backward pass."""
-        first, before = torch._C._autograd._get_sequence_nr(), self._muted
+        first, before = next_node_number(), self._muted
         self._muted = True
         try:
             yield
         finally:
             self._muted = before
-            self._muted_nodes.update(range(first, torch._C._autograd._get_sequence_nr()))
+            self._muted_nodes.update(range(first, next_node_number()))
 
     def on_device(self, values: Any) -> list[Tensor]:
         return [tensor for tensor in dense_parts(values) if self._is_here(tensor)]
@@ -149,7 +158,7 @@ class Counter(TorchDispatchMode):
         waits = name in _WAITS or (name == "_to_copy" and not outputs)
         # An optimizer's step counts stay on the host, so reading one makes nobody wait.
         host_only = self.in_optimizer and name == "_local_scalar_dense"
-        writes = bool(outputs) or op._schema.is_mutable
+        writes = bool(outputs) or schema_of(op).is_mutable
         # Inside a wrapper, `contiguous` arrives whole, as a view that may turn out to be a copy.
         copies = op.is_view and not all(map(self.memory.find, outputs))
         is_kernel = (computes_values(op) or copies) and (writes or waits) and not host_only

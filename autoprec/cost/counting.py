@@ -15,10 +15,9 @@ from autoprec.cost.reads import Branch
 from autoprec.cost.timing import Stopwatch
 from autoprec.cost.trial_batch import trial_batch_for
 from autoprec.emulation.randomness import paired_randomness
-from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.recipes.recipe import Recipe
 from autoprec.step.updater import Updater
-from autoprec.tensors.batches import batch_size, can_split, tensors_in
+from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.patching import Function, Patches
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.task import NeedsValues, Task
@@ -81,21 +80,18 @@ class Count(Task[Counted]):
     def _on_real_values(self, context: WorkerContext, cause: str) -> Counted:
         counted = self._count(context, None)
         real = counted.counts.batch_size
-        whole = real
-        if isinstance(context, ModelFileContext):
-            whole = batch_size(context.whole_batch.content)
-        wanted = context.setup.batch_size or whole
+        wanted = context.setup.batch_size or context.full_batch_size or real
         scaled = f", and scaled to {wanted:,}" if wanted != real else ""
         note = f"{cause}, so it was counted on a real batch of {real:,}{scaled}."
         return _noting(counted.replace(counts=counted.counts.at_batch_size(wanted)), note)
 
     def _count(self, context: WorkerContext, placeholders: Placeholders | None) -> Counted:
         """Without `placeholders`, on the batch that trials train on."""
-        if isinstance(context, ModelFileContext):
-            with context.sampling(context.whole_batch) if placeholders else nullcontext():
-                counted = self._passes(context, 1, placeholders)
-        else:
+        if context.accumulated_sizes:
             counted = self._script_step(context, placeholders)
+        else:
+            with context.at_full_size() if placeholders else nullcontext():
+                counted = self._passes(context, 1, placeholders)
         size = counted.counts.batch_size
         if placeholders is None or (wanted := context.setup.batch_size or size) == size:
             return counted
@@ -140,8 +136,8 @@ class Count(Task[Counted]):
             paired_randomness(model, context.device.type, keep_dtypes=True),
             placeholders.counting() if placeholders else nullcontext(),
         ):
-            patches.set(context, "counted_passes", count)
-            patches.wrap(Updater, "step", noting_gradients)
+            patches.set_attribute(context, "counted_passes", count)
+            patches.set_attribute(Updater, "step", noting_gradients(Updater.step))
             counts = stopwatch.count()
         return Counted(counts=counts, idle=_idle(stopwatch.precision.updater, reached))
 
@@ -170,7 +166,7 @@ def _with_idle_weights(counted: Counted) -> Counted:
 
 def _real_bytes(context: WorkerContext, counts: OpCounts) -> int:
     """The memory of the step that would run for real: a model file's is on part of the batch."""
-    if isinstance(context, ModelFileContext) and can_split(context.whole_batch.content, 2):
+    if context.full_batch_size:
         batch_norm = any(kernel.kind == "batch_norm" for kernel in counts.kernels)
         if samples := trial_batch_for(counts.batch_size, counts.flops, batch_norm=batch_norm):
             counts = counts.at_batch_size(samples)

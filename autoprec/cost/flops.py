@@ -13,6 +13,8 @@ from torch import Tensor
 
 from autoprec.cost.op_counts import Arithmetic, Axis, Matmul
 from autoprec.cost.traffic import is_channels_last
+from autoprec.torch_compat.internals import sparse_count
+from autoprec.torch_compat.tf32_switches import Tf32Switch, tf32_allowed
 
 Family = Literal["matmul", "rowwise_matmul", "convolution", "depthwise", "attention", "rnn"]
 Shape = Sequence[int]
@@ -138,7 +140,7 @@ def _matmul(
 ) -> Product:
     columns = right.shape[-1] if right.ndim > 1 else 1
     if left.layout != torch.strided:
-        return Product("matmul", 2.0 * left._nnz() * columns, right.dtype)
+        return Product("matmul", 2.0 * sparse_count(left) * columns, right.dtype)
     rows, copies = math.prod(left.shape[-2:-1]), math.prod(left.shape[:-2])
     axis: Axis | None = None
     if grows(result):
@@ -214,7 +216,5 @@ def _trilinear_flops(operands: Sequence[Tensor], new_axes: Sequence[list[int]]) 
 def _tf32_is_allowed(family: Family) -> bool:
     if family == "attention":  # the fused fp32 kernel does not look at the switches
         return False
-    # These follow the `allow_tf32` switches and, unlike those, never raise on being read.
-    cudnn: Any = torch.backends.cudnn
-    switches = {"matmul": torch.backends.cuda.matmul, "rnn": cudnn.rnn}
-    return bool(switches.get(family, cudnn.conv).fp32_precision == "tf32")
+    switches: dict[Family, Tf32Switch] = {"matmul": "matmul", "rnn": "rnn"}
+    return tf32_allowed(switches.get(family, "conv"))

@@ -13,7 +13,6 @@ from autoprec.core.records import Record
 from autoprec.cost.count_step import count_step
 from autoprec.cost.placeholders import Placeholders, placeholders_in_use
 from autoprec.cost.prediction import estimate
-from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.hardware.catalogue import Gpu, all_gpus, match_gpu
 from autoprec.hardware.devices import Hardware
 from autoprec.recipes.fp8_settings import Fp8
@@ -62,8 +61,7 @@ def _calls(context: WorkerContext) -> tuple[nn.Module, dict[nn.Module, Counter[i
         calls[layer][output.shape[:-1].numel()] += 1
 
     with ExitStack() as stack:
-        if isinstance(context, ModelFileContext):
-            stack.enter_context(context.sampling(context.whole_batch))
+        stack.enter_context(context.at_full_size())
         steps = context.sample_steps(_BF16, context.counted_passes)[: context.counted_passes]
         model = steps[0].precision.model
         for layer in fp8_layers(model, Fp8(), ()):
@@ -96,7 +94,7 @@ def _saved_ms(gpu: Gpu, compiled: bool, rows: int, outputs: int, inputs: int) ->
             counts = count_step(
                 layer,
                 [],
-                [lambda: layout.autocast()(layer)(batch)],
+                [lambda: layout.training()(layer)(batch)],
                 lambda output: output.backward(gradient),
                 lambda: None,
                 batch=batch,

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from autoprec.cost.live_memory import Block
 from autoprec.cost.op_counts import Kernel, Size
 from autoprec.tensors.containers import leaves
+from autoprec.torch_compat.internals import next_node_number, node_number, running_node, schema_of
 
 
 class Flow(NamedTuple):
@@ -32,7 +33,7 @@ class Flow(NamedTuple):
 
 
 def signature_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-    if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+    if schema_of(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     return op, *kwargs, *map(_described, leaves([args, *kwargs.values()]))
 
@@ -57,8 +58,8 @@ class CompiledRegion:
     def is_running(self) -> bool:
         if self._first_nodes or not self._nodes:
             return bool(self._first_nodes)
-        node = torch._C._current_autograd_node()
-        return node is not None and node._sequence_nr() in self._nodes
+        node = running_node()
+        return node is not None and node_number(node) in self._nodes
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -71,12 +72,12 @@ class CompiledRegion:
 
     def _enter(self, module: nn.Module, *_: Any) -> None:
         if id(module) in self._modules:
-            self._first_nodes.append(torch._C._autograd._get_sequence_nr())
+            self._first_nodes.append(next_node_number())
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         if self._first_nodes and id(module) in self._modules:
             first = self._first_nodes.pop()
-            self._nodes.update(range(first, torch._C._autograd._get_sequence_nr()))
+            self._nodes.update(range(first, next_node_number()))
 
 
 @dataclass(eq=False)

@@ -6,10 +6,9 @@ muted and the fused op is counted in their place.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -20,6 +19,8 @@ from autoprec.cost.flops import Product, attention, rnn
 from autoprec.cost.traffic import whole
 from autoprec.tensors.batches import cast_floats
 from autoprec.tensors.ops import tensors_of
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.patching import Patches
 
 Native = Callable[..., Any]
 
@@ -28,21 +29,18 @@ _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_c
 
 @contextmanager
 def counting_like_cuda(counter: Counter, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    replacements: list[tuple[Any, str, Native]] = [
-        (torch.nn.functional, "scaled_dot_product_attention", _attention),
-        *((torch._VF, name, _rnn) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
-    ]
-    tolist = Tensor.tolist
+    def waiting(tolist: Native) -> Native:
+        def counted(tensor: Tensor) -> Any:
+            counter.record("tolist", waits=True)  # no op on the CPU; on CUDA, a copy to the host
+            return tolist(tensor)
 
-    def waiting_tolist(tensor: Tensor) -> Any:
-        counter.record("tolist", waits=True)  # no op on the CPU; on CUDA, a copy to the host
-        return tolist(tensor)
+        return counted
 
-    with ExitStack() as stack:
-        for owner, name, counted in replacements:
-            replacement = partial(counted, counter, getattr(owner, name))
-            stack.enter_context(patch.object(owner, name, replacement))
-        stack.enter_context(patch.object(Tensor, "tolist", waiting_tolist))
+    with Patches() as stack:
+        stack.replace(targets.ATTENTION, lambda native: partial(_attention, counter, native))
+        for target in targets.RNNS:
+            stack.replace(target, lambda native: partial(_rnn, counter, native))
+        stack.replace(targets.READERS["tolist"], waiting)
         for optimizer, group in ((o, g) for o in optimizers for g in o.param_groups):
             undecided = group.get("foreach", False) is None and not group.get("fused")
             if undecided and not isinstance(optimizer, Adafactor):  # which prefers to save memory

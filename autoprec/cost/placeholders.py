@@ -9,20 +9,14 @@ constants alone, so masks, lengths and step counts keep their true values.
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    is_traceable_wrapper_subclass_type,
-)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.cost import skipped_rnn
@@ -31,6 +25,17 @@ from autoprec.cost.shapes import Argument, NoShape, Shape, is_plain_layout, resu
 from autoprec.cost.zero_pages import untouched_zeros
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.tensors.ops import op_name
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.internals import (
+    TorchDispatchMode,
+    decomposed,
+    dispatch_modes,
+    is_composite,
+    is_wrapper_subclass,
+    schema_of,
+    without_dispatch_modes,
+)
+from autoprec.torch_compat.patching import Patches
 
 # In elements. An op on tensors this small costs about as much as skipping it.
 _SMALL = 2**16
@@ -42,7 +47,6 @@ _LARGEST_REAL_STEP = 6 * 2**30
 _COPIES_OF_A_WEIGHT = 5
 # Of a weight that is replaced: enough to tell it from another.
 _VALUES_KEPT = 16
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INITIALISERS = ("randn", "rand", "zeros", "normal", "uniform")
 _COMPARISONS = ("equal", "allclose")
 
@@ -76,21 +80,21 @@ class Placeholders(TorchDispatchMode):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with self, self.reads.watching(), ExitStack() as patches:
-            for kind in skipped_rnn.KINDS:
-                replacement = partial(self._recurrent, getattr(torch._VF, kind))
-                patches.enter_context(patch.object(torch._VF, kind, replacement))
+        with self, Patches() as patches:
+            self.reads.watch(patches)
+            for target in targets.RNNS:
+                patches.replace(target, lambda stock: partial(self._recurrent, stock))
             yield
 
     @contextmanager
     def counting(self) -> Iterator[None]:
         """For a step that is counted, on real weights or within `without_weights`."""
-        with ExitStack() as stack:
+        with Patches() as stack:
             if placeholders_in_use() is not self:
                 stack.enter_context(self.installed())
             self.reads.branches[:] = self._branches_in_building
-            stack.enter_context(patch.object(self, "is_counting", True))
-            stack.enter_context(patch.object(self.reads, "follows_numbers", True))
+            stack.set_attribute(self, "is_counting", True)
+            stack.set_attribute(self.reads, "follows_numbers", True)
             yield
 
     def is_placeholder(self, tensor: Tensor) -> bool:
@@ -101,7 +105,7 @@ class Placeholders(TorchDispatchMode):
         is_dense = type(weight) is nn.Parameter and is_plain_layout(weight)
         if weight is not None and is_dense and weight.numel() > _SMALL:
             if weight not in self._weight_bytes:  # a tied one is registered again
-                with torch._C._DisableTorchDispatch():
+                with without_dispatch_modes():
                     placeholder = self._placeholder(Shape.of(weight))
                     # transformers ties two weights that it has loaded if they are equal.
                     _start_of(placeholder).copy_(_start_of(weight))
@@ -111,12 +115,12 @@ class Placeholders(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # a wrapper, such as an fp8 tensor, comes back with plain ops
         kwargs = kwargs or {}
         if _may_copy(op):
             with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+                return decomposed(op, *args, **kwargs)
         if _only_views(op):
             if args and isinstance(args[0], nn.Parameter):
                 self._mark([args[0]], Source.WEIGHTS)
@@ -146,7 +150,7 @@ class Placeholders(TorchDispatchMode):
             return stock(*args)
 
         def make(size: torch.Size, dtype: torch.dtype) -> Tensor:
-            with torch._C._DisableTorchDispatch():
+            with without_dispatch_modes():
                 return self._placeholder(Shape.of(torch.empty(size, dtype=dtype, device="meta")))
 
         return skipped_rnn.in_one_op(make, *args)
@@ -188,7 +192,7 @@ class Placeholders(TorchDispatchMode):
         if source is not Source.DATA:
             outputs = _tensors([results, _written(op, args, kwargs)])
             self._mark(outputs, source)
-            if source is Source.PLACEHOLDER and not op._schema.is_mutable:
+            if source is Source.PLACEHOLDER and not schema_of(op).is_mutable:
                 for tensor in filter(_is_small_float, outputs):  # zeros divide badly
                     tensor.nan_to_num_(1.0, 1.0, -1.0)
         return results
@@ -257,7 +261,7 @@ class Placeholders(TorchDispatchMode):
 
 
 def placeholders_in_use() -> Placeholders | None:
-    modes = _get_current_dispatch_mode_stack()
+    modes = dispatch_modes()
     return next((mode for mode in modes if isinstance(mode, Placeholders)), None)
 
 
@@ -317,16 +321,14 @@ def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
 
 @cache
 def _written_by(op: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
+    arguments = enumerate(schema_of(op).arguments)
     return [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 @cache
 def _may_copy(op: Any) -> bool:
     """Such as `contiguous`. Without autograd, as in inference mode, it arrives whole."""
-    return bool(
-        op.is_view and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-    )
+    return bool(op.is_view and is_composite(op))
 
 
 @cache
@@ -337,4 +339,4 @@ def _only_views(op: Any) -> bool:
 
 @cache
 def _changes_a_list(op: Any) -> bool:
-    return bool(_written_by(op)) and not op._schema.returns
+    return bool(_written_by(op)) and not schema_of(op).returns

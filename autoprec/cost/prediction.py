@@ -9,7 +9,7 @@ from autoprec.cost.kernel_time import Bound, Device, DeviceTime, host_seconds
 from autoprec.cost.op_counts import Kernel, OpCounts
 from autoprec.hardware.catalogue import Gpu
 
-ESTIMATOR = 2
+ESTIMATOR = 3
 """Raised whenever the same step would get another estimate, so that saved ones are told apart."""
 BATCH_CAP = 65_536
 """Beyond this, something other than memory limits the batch."""
@@ -37,11 +37,6 @@ class Estimate(Record):
     """With room for the CUDA context and the allocator's slack."""
     largest_batch: int
     """0 if not even one sample fits, and at most `BATCH_CAP` or the counted batch."""
-
-    @property
-    def batch_is_capped(self) -> bool:
-        """Memory would allow more than `largest_batch`."""
-        return self.largest_batch >= BATCH_CAP
 
 
 def speedup_range(speedup: float) -> tuple[float, float]:

@@ -3,17 +3,16 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from torch import Tensor, nn
 
 from autoprec.core.user_code import calling_line, origin_of, source_line
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.patching import Function, Patches
 
-_READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")
 # These read values to validate arguments or to initialise, which changes no step's work.
 _ONLY_CHECK = ("torch.distributions", "torch.optim", "torch.nn.init")
 _DECISIONS = ("bool", "int", "floor", "ceil", "round", "lt", "le", "gt", "ge", "eq", "ne")
@@ -45,16 +44,11 @@ class Reads:
             any(map(self._is_from_model, tensors)), any(map(self._is_placeholder, tensors))
         )
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as patches:
-            for name in _READERS:
-                patches.enter_context(patch.object(Tensor, name, self._watched(name)))
-            yield
+    def watch(self, patches: Patches) -> None:
+        for name, target in targets.READERS.items():
+            patches.replace(target, partial(self._watched, name))
 
-    def _watched(self, name: str) -> Callable[..., Any]:
-        stock = getattr(Tensor, name)
-
+    def _watched(self, name: str, stock: Function) -> Function:
         @wraps(stock)
         def read(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             value = stock(tensor, *args, **kwargs)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.tensors.ops import op_name
+from autoprec.torch_compat.internals import fake_tensors
 
 
 @dataclass(frozen=True)
@@ -71,18 +72,14 @@ def _signature(value: Any) -> Hashable:
 
 @cache
 def _fake_mode() -> Any:
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
     # It logs a traceback for a wrong call, which the real op is about to raise anyway.
-    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
-    return FakeTensorMode(allow_fallback_kernels=False)
+    logging.getLogger(fake_tensors().__name__).setLevel(logging.CRITICAL)
+    return fake_tensors().FakeTensorMode(allow_fallback_kernels=False)
 
 
 def _on_fake_tensors(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], floats: torch.dtype | None = None
 ) -> Any:
-    from torch._subclasses.fake_tensor import DynamicOutputShapeException
-
     def fake(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
@@ -95,7 +92,7 @@ def _on_fake_tensors(
             given = [leaf for leaf in leaves([args, *kwargs.values()]) if isinstance(leaf, Tensor)]
             before = list(map(Shape.of, given))
             results = op(*args, **kwargs)
-    except DynamicOutputShapeException:
+    except fake_tensors().DynamicOutputShapeException:
         return NoShape.DEPENDS_ON_VALUES
     except Exception:
         return NoShape.UNKNOWN

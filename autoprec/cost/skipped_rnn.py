@@ -8,8 +8,6 @@ from torch import Tensor
 
 from autoprec.tensors.containers import leaves
 
-KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-
 Make = Callable[[torch.Size, torch.dtype], Tensor]
 
 

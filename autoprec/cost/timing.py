@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,8 +30,8 @@ from autoprec.verdict.runs import Compilation
 _BATCHES = 4
 _LOSS_SCALE, _EPS_FOR_FP16 = 2.0, 1e-3
 _GPU_WARM_UP_STEPS = 5
-_CLOCK_TICK = 1 / 64 if sys.platform == "win32" else 1e-6  # of process time
-_BLOCK_SECONDS = max(0.02, 10 * _CLOCK_TICK)
+_CLOCK_TICK = 1e-6
+_BLOCK_SECONDS = 0.02
 _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 7, 1.5
 _NOISY_INTERVAL, _SECONDS_IF_NOISY = 1.025, 12.0
 _SECONDS_IF_CLOSE = 20.0
@@ -67,13 +66,11 @@ class Stopwatch:
         batches = [copy_to(batch, context.device) for _, batch in counted]
         steps = [step for step, _ in counted]
         context.switch_to(self._recipe)
-        # As on resuming, so that the work of a first update only is not counted as every step's.
-        precision.load_state_dict(precision.state_dict())
         return count_step(
             precision.model,
             precision.updater.optimizers,
             [partial(step.forward, batch) for step, batch in zip(steps, batches, strict=True)],
-            lambda loss: backward(steps[0], precision.scale(loss)),
+            lambda loss: precision.backpropagate(loss, partial(backward, steps[0])),
             self._update,
             batch=batches[0],
             batch_size=batch_size(batches[0]),
@@ -104,7 +101,7 @@ class Stopwatch:
             for index in range(precision.accumulate):
                 step, batch = self._steps[(first_batch + update + index) % len(self._steps)]
                 for piece in split(copy_to(batch, device), self._pieces):
-                    backward(step, precision.scale(step.forward(piece)))
+                    precision.backpropagate(step.forward(piece), partial(backward, step))
             self._update()
         return max(_clock(device) - started, _CLOCK_TICK)
 
@@ -172,7 +169,7 @@ class Time(Task[Timing]):
                 memory_bytes=measured or counts.peak_bytes,
                 memory_is_measured=measured is not None,
                 reduced_share=counts.reduced_share,
-                compilation=compilation() if self.recipe.compile else None,
+                compilation=Compilation(**compilation()) if self.recipe.compile else None,
             )
             if self.against is None:
                 steps = math.ceil(_BLOCK_SECONDS / seconds)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autoprec.cost.op_counts import Kind
 from autoprec.tensors.ops import op_name, tensors_of
+from autoprec.torch_compat.internals import schema_of, sparse_indices, sparse_values
 
 # These overwrite their first argument, or take only its shape.
 _IGNORE_FIRST = frozenset(
@@ -63,7 +64,7 @@ def dense_parts(values: Any) -> Iterator[Tensor]:
         for value in values:
             yield from dense_parts(value)
     elif isinstance(values, Tensor) and values.is_sparse:
-        yield from tensors_of([values._indices(), values._values()])
+        yield from tensors_of([sparse_indices(values), sparse_values(values)])
     else:
         yield from tensors_of(values)
 
@@ -93,7 +94,7 @@ def accesses(
 
 def _touches_only_some_rows(op: Any, args: Sequence[Any]) -> bool:
     """As an optimizer does of a table that has sparse gradients."""
-    is_partial = op_name(op) == "sparse_mask" or (op_name(op) == "add" and op._schema.is_mutable)
+    is_partial = op_name(op) == "sparse_mask" or (op_name(op) == "add" and schema_of(op).is_mutable)
     return is_partial and isinstance(args[1], Tensor) and args[1].is_sparse
 
 
@@ -154,5 +155,5 @@ def distinct_bytes(tensor: Tensor) -> int:
 
 
 def _changed_in_place(op: Any, args: Sequence[Any]) -> list[Any]:
-    declared = zip(op._schema.arguments, args, strict=False)
+    declared = zip(schema_of(op).arguments, args, strict=False)
     return [arg for spec, arg in declared if spec.alias_info and spec.alias_info.is_write]

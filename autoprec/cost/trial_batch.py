@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from autoprec.torch_compat.internals import BatchNorm
+
 # The forward and backward passes of a step. At 100 GFLOPs, a search takes a CPU core half an hour.
 _LONG_STEP_FLOPS = 100e9
 _SHORT_STEP_FLOPS = 25e9
@@ -19,7 +21,7 @@ def trial_batch_for(batch_size: int, flops: float, *, batch_norm: bool) -> int |
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    return any(isinstance(module, BatchNorm) for module in model.modules())
 
 
 def describe_trial_batch(model: nn.Module, samples: int, whole: int) -> str:

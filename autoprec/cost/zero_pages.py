@@ -15,11 +15,6 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 def untouched_zeros(shape: Shape) -> Tensor:
     size, stride, dtype = shape.size, shape.stride, shape.dtype
     span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-    pages = torch.frombuffer(_zero_pages(span * dtype.itemsize), dtype=dtype)
+    zeros = mmap.mmap(-1, span * dtype.itemsize, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    pages = torch.frombuffer(zeros, dtype=dtype)
     return torch.empty(0, dtype=dtype, device="cpu").set_(pages.untyped_storage(), 0, size, stride)
-
-
-def _zero_pages(nbytes: int) -> mmap.mmap:
-    if sys.platform == "win32":
-        return mmap.mmap(-1, nbytes)
-    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)

@@ -1,6 +1,7 @@
 """What goes wrong when the optimizer itself works in half precision."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -84,14 +85,15 @@ def lost_updates(step: ReplayableStep, update: int | None) -> Diagnosis | None:
     precision = step.precision
     if precision.recipe.small_updates or not precision.recipe.precision.half_optimizer:
         return None  # most weights then stand still in any one step, and nothing is lost
-    backward(step, precision.scale(step.forward(step.prepare())))
+    precision.backpropagate(step.forward(step.prepare()), partial(backward, step))
     weights = {
         name: (weight, weight.detach().to("cpu", copy=True), (weight.grad != 0).cpu())
         for name, weight in precision.model.named_parameters()
         if weight.element_size() == 2 and weight.grad is not None and not weight.grad.is_sparse
     }
-    if not precision.step():
-        precision.clear()
+    has_updated = precision.conclude()
+    precision.clear()
+    if not has_updated:
         return None
     stuck = {name: int((push & (w.cpu() == old)).sum()) for name, (w, old, push) in weights.items()}
     share = sum(stuck.values()) / max(1, sum(int(push.sum()) for _, _, push in weights.values()))
@@ -115,7 +117,7 @@ def lost_outside_the_optimizer(
 ) -> Diagnosis | None:
     """A tensor that the model's own code updates, such as a moving average, and that lags."""
     precision, recipe = step.precision, step.precision.recipe
-    trained = set(precision.updater.weights)
+    trained = set(precision.updater.parameters)
     stepped = {name for name, weight in precision.model.named_parameters() if weight in trained}
     others = [miss for miss in missed if miss.tensor and miss.tensor not in stepped]
     if not others or not recipe.precision.half_weights:

@@ -1,5 +1,6 @@
 """Diagnosing a single pass with no run behind it, such as a step that the guard saved."""
 
+import math
 from pathlib import Path
 from typing import ClassVar
 
@@ -7,12 +8,10 @@ from autoprec.core.records import Record
 from autoprec.diagnosis.beyond_precision import bad_data, in_fp32_too
 from autoprec.diagnosis.replay import replay
 from autoprec.diagnosis.step_diagnoser import StepDiagnoser
-from autoprec.frontends.model_file.checkpoints import Checkpoint
-from autoprec.frontends.model_file.steps import ModelFileStep
 from autoprec.recipes.recipe import Recipe
 from autoprec.step.saved_step import SavedStep
 from autoprec.trials.context import WorkerContext
-from autoprec.trials.replayable import ReplayableStep, StepKind
+from autoprec.trials.replayable import ReplayableStep
 from autoprec.trials.task import Task
 from autoprec.verdict.findings import Diagnosis
 
@@ -42,15 +41,13 @@ class ReplaySaved(Task[Replayed]):
     def execute(self, context: WorkerContext) -> Replayed:
         saved = SavedStep.load(Path(self.path))
         with context.numerics(saved.recipe):
-            built = context.build(saved.recipe, context.method.seed)
-            Checkpoint(Path(self.path), saved.weights).load_weights(built.precision.model)
-            example = next(context.workload.data.training(context.method.seed)).content
-            batch = saved.batch_like(example)
-            step = ModelFileStep(built, StepKind.TRAINING, batch, None, saved.random_state)
+            steps = context.saved_steps(saved, Path(self.path))
+            diagnoses = (diagnose_alone(step, saved.step) for step in steps)
             return Replayed(
                 recipe=saved.recipe,
                 step=saved.step,
-                loss=replay(step, saved.recipe).loss,
-                fp32_loss=replay(step, None).loss,
-                diagnosis=diagnose_alone(step, saved.step),
+                loss=math.fsum(replay(step, saved.recipe).loss for step in steps),
+                fp32_loss=math.fsum(replay(step, None).loss for step in steps),
+                diagnosis=next((found for found in diagnoses if found.findings), Diagnosis()),
+                of="mean output" if context.setup.script else "loss",
             )

@@ -93,7 +93,7 @@ def replay(
                     # A score has left the tensors behind, and its op with them.
                     trace.spoiled = None if step.kind is StepKind.SCORE else tracer.producer(loss)
                 elif with_backward:
-                    with calling("the backward pass"):
+                    with calling("the backward pass"), layout.backward_pass():
                         (loss.float() * trace.scale).backward()
             _read_gradients(model, tracer, trace)
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):

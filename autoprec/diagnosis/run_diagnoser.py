@@ -28,12 +28,21 @@ class RunDiagnoser:
         first_steps: Callable[[], Sequence[ReplayableStep]],
         validation: Sequence[ReplayableStep] = (),
         score: ReplayableStep | None = None,
-        lost_second_moment: Diagnosis | None = None,
     ) -> None:
         """`first_steps` gives those that training began with. Only a failed run asks for them."""
         self._recorder, self._run, self._precision = recorder, recorder.run, recorder.precision
         self._load_first_steps, self._validation, self._score = first_steps, validation, score
-        self._lost_moment = lost_second_moment
+        self._lost_moment = recorder.early_diagnosis
+
+    def diagnosed_run(self) -> Run:
+        run, diagnosis = self._run, self.diagnosis()
+        if diagnosis is None and run.fault:
+            diagnosis = unexplained(run)
+        if diagnosis is None:
+            return run
+        mode = str(run.recipe.precision)
+        findings = tuple(finding.replace(precision=mode) for finding in diagnosis.findings)
+        return run.replace(diagnosis=diagnosis.replace(findings=findings))
 
     def diagnosis(self) -> Diagnosis | None:
         run, plan = self._run, self._recorder.plan
@@ -161,6 +170,23 @@ class RunDiagnoser:
             remedy="Cure the overflow. `autoprec.apply(..., guard=True)` also restores buffers.",
         )
         return (finding,)
+
+
+def unexplained(run: Run) -> Diagnosis:
+    """For a fault that a replay cannot show, the fault itself is the finding."""
+    assert run.fault is not None
+    fault = run.fault
+    problem = (fault.detail or fault.summary).rstrip(".")
+    unlocated = "" if fault.source else "; a replay of that step did not show where"
+    finding = Finding(
+        cause=fault.cause,
+        precision=str(run.recipe.precision),
+        phase=fault.phase,
+        step=fault.step,
+        source=fault.source,
+        message=f"the trial {fault.detail}." if fault.is_accident else f"{problem}{unlocated}.",
+    )
+    return Diagnosis(findings=(finding,))
 
 
 def _own_autocast_at_fault(miss: Comparison, run: Run) -> Diagnosis:

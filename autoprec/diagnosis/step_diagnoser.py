@@ -18,7 +18,7 @@ from autoprec.recipes.recipe import Recipe
 from autoprec.trials.replayable import ReplayableStep, StepKind
 from autoprec.verdict.findings import Diagnosis, Finding
 from autoprec.verdict.growth import PeakHistory
-from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.limits import LIMITS, collapse_point
 
 # A remedy leaves more room than the verdict asks for, because other batches will go higher.
 _MENDED_HEADROOM = 3.0
@@ -51,7 +51,7 @@ class StepDiagnoser:
         scaling = self.recipe.loss_scale
         if scaling is None:
             return 1.0
-        return scaling.collapse_point if scaling.dynamic else scaling.init
+        return collapse_point(scaling) if scaling.dynamic else scaling.init
 
     def of_non_finite(self, fp32: Trace) -> Diagnosis | None:
         """An exception, an inf, a NaN, or a value near the limit or growing toward it."""

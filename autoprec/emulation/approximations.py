@@ -9,6 +9,8 @@ from types import FrameType
 import torch
 from torch import nn
 
+from autoprec.torch_compat.compiler import compiled_call_of, without_compile_wrapper
+
 _NAMES_SHOWN = 3
 _CUDA_PACKAGES = frozenset(
     {
@@ -45,7 +47,9 @@ _APPROXIMATED: tuple[tuple[Callable[[nn.Module], bool], str], ...] = (
         "differently on a GPU.",
     ),
     (
-        lambda module: hasattr(module, "_orig_mod") or bool(module._compiled_call_impl),
+        lambda module: (
+            without_compile_wrapper(module) is not module or bool(compiled_call_of(module))
+        ),
         "torch.compile is switched off ({}): on a GPU its fused kernels round less often.",
     ),
 )

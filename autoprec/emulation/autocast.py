@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from autoprec.emulation.casts import FLOATS, cast, float_dtypes, without_autocast
-from autoprec.torch_compat.overrides import Kernel, Override, aten_op
+from autoprec.emulation.casts import FLOATS, cast, float_dtypes
+from autoprec.torch_compat.internals import without_autocast
+from autoprec.torch_compat.overrides import Kernel, Override, aten_op, registered_ops
 
 _KEY = "AutocastCPU"
 # The CPU has the same rule for these, and its C++ kernels are quicker than ours.
@@ -32,11 +33,6 @@ def cuda_rules() -> dict[str, str]:
     shipped = json.loads(files(__package__).joinpath("autocast_rules.json").read_text())
     registered = registered_ops("AutocastCUDA")
     return {op: rule for rule, ops in shipped.items() for op in ops if op in registered}
-
-
-def registered_ops(key: str) -> set[str]:
-    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
-    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
 @cache

@@ -12,12 +12,6 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 """What autocast casts. It leaves float64 alone."""
 
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-
-
-def without_autocast() -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
-
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
     """The value with its half and fp32 tensors in `dtype`."""

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocast
+from autoprec.emulation.casts import HALVES, cast, float_dtypes
 from autoprec.emulation.dropout import fused_dropout
+from autoprec.torch_compat.internals import without_autocast
 from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override
 
 _PRODUCTS = (

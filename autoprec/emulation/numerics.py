@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
-
 from autoprec.emulation.accumulation import accumulation_overrides
 from autoprec.emulation.autocast import autocast_overrides
 from autoprec.emulation.half_kernels import half_overrides
 from autoprec.emulation.recurrent import half_rnn_overrides, tf32_rnn_overrides
 from autoprec.emulation.tf32 import tf32_overrides
+from autoprec.torch_compat.internals import without_fast_path
 from autoprec.torch_compat.overrides import overriding
 
 
@@ -25,9 +24,7 @@ def cuda_numerics(*, half: bool, tf32: bool) -> Iterator[None]:
             kernels = [*half_overrides(), *accumulation_overrides(), *half_rnn_overrides()]
             stack.enter_context(overriding([*autocast_overrides(), *kernels]))
             # CUDA's autocast turns this path off. On the CPU it would skip the kernels above.
-            fast_path = torch.backends.mha.get_fastpath_enabled()
-            stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
-            torch.backends.mha.set_fastpath_enabled(False)
+            stack.enter_context(without_fast_path())
         if tf32:  # added last, so that it sees half operands before they are upcast
             stack.enter_context(overriding([*tf32_overrides(), *tf32_rnn_overrides()]))
         yield

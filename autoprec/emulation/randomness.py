@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from autoprec.emulation.casts import HALVES, cast, float_dtypes
 from autoprec.emulation.dropout import fused_dropout
-from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override, overriding
+from autoprec.torch_compat.overrides import (
+    COMPOSITE,
+    Kernel,
+    Override,
+    has_kernel,
+    key_of,
+    overriding,
+)
 
 # rand, randn, the *_like forms and the in-place, feature and alpha dropouts all end in these.
 _FILLS = (
@@ -41,7 +48,7 @@ def paired_randomness(
         Override("scaled_dot_product_attention", COMPOSITE, _attention_without_dropout),
     ]
     if not keep_dtypes:
-        overrides += _draws(torch._C._dispatch_key_for_device(device_type))
+        overrides += _draws(key_of(device_type))
     with overriding(overrides), without_fused_dropout(model):
         yield
 
@@ -61,7 +68,7 @@ def _draws(key: str) -> Iterator[Override]:
     kernels |= dict.fromkeys(_FILLS, _fill) | dict.fromkeys(_SAMPLERS, _sample)
     for name, kernel in kernels.items():
         # Not every backend has every sampler.
-        if torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", key):
+        if has_kernel(name, key):
             yield Override(name, key, kernel)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoprec.emulation.casts import HALVES, cast, float_dtypes, without_autocast
-from autoprec.emulation.tf32 import round_to_tf32, tf32_allowed
+from autoprec.emulation.casts import HALVES, cast, float_dtypes
+from autoprec.emulation.tf32 import round_to_tf32
+from autoprec.torch_compat.internals import without_autocast, without_dispatch_modes
 from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override
+from autoprec.torch_compat.tf32_switches import tf32_allowed
 
 _CUDNN_TAKES_BF16 = torch.__version__ >= "2.10.0a0"
 _RNNS = tuple(
@@ -57,7 +59,7 @@ class _RoundToTF32(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, values: Tensor) -> Tensor:
         # A tracer would take the integer arithmetic for part of the model.
-        with torch._C._DisableTorchDispatch():
+        with without_dispatch_modes():
             return round_to_tf32(values)
 
     @staticmethod

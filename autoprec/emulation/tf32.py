@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoprec.torch_compat.overrides import Kernel, Override
-
-Switch = Literal["matmul", "conv", "rnn"]
+from autoprec.torch_compat.tf32_switches import Tf32Switch, tf32_allowed
 
 _DROPPED_BITS = 13
 # The switch each op obeys, and the arguments that it multiplies. A bias is added in full fp32.
-_OPERANDS: dict[str, tuple[Switch, tuple[int, ...]]] = {
+_OPERANDS: dict[str, tuple[Tf32Switch, tuple[int, ...]]] = {
     "mm": ("matmul", (0, 1)),
     "bmm": ("matmul", (0, 1)),
     "addmm": ("matmul", (1, 2)),
@@ -29,11 +28,6 @@ def tf32_overrides() -> Iterator[Override]:
         yield Override(name, "CPU", partial(_with_rounded_operands, switch, operands))
 
 
-def tf32_allowed(switch: Switch) -> bool:
-    # The `allow_tf32` switches write to this setting too. Unlike them, it never raises when read.
-    return bool(torch._C._get_fp32_precision_getter("cuda", switch) == "tf32")
-
-
 def round_to_tf32(values: Tensor) -> Tensor:
     """To nearest, with ties away from zero."""
     values = values.resolve_neg()
@@ -46,7 +40,7 @@ def round_to_tf32(values: Tensor) -> Tensor:
 
 
 def _with_rounded_operands(
-    switch: Switch, operands: tuple[int, ...], native: Kernel, /, *args: Any, **kwargs: Any
+    switch: Tf32Switch, operands: tuple[int, ...], native: Kernel, /, *args: Any, **kwargs: Any
 ) -> Any:
     if not tf32_allowed(switch) or any(args[i].dtype != torch.float32 for i in operands):
         return native(*args, **kwargs)

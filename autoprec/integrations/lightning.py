@@ -1,6 +1,5 @@
 """A Lightning precision plugin that carries a whole recipe."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
@@ -8,16 +7,15 @@ from typing import Any, cast
 from lightning.pytorch import LightningModule, plugins, strategies
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
 from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
 from autoprec.recipes.recipe import RecipeLike, as_recipe
+from autoprec.step.applied import Applied
 from autoprec.step.guard import Guard
 from autoprec.step.layout import Layout
-from autoprec.step.precision import Precision
 from autoprec.step.updater import Updater
 from autoprec.step.wrappers import unwrap
 
@@ -38,10 +36,9 @@ class RecipePrecision(plugins.Precision):
         self.precision = cast(Any, f"{bits}-{'mixed' if mode.autocasts else 'true'}")
         self._guard = guard
         self._layout: Layout | None = None
-        self._step: Precision | None = None
+        self._step: Applied | None = None
         self._fitting = False
         self._has_gradients = False
-        self._held: list[tuple[LRSchedulerConfig, int]] = []
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         assert isinstance(module, LightningModule)
@@ -70,9 +67,8 @@ class RecipePrecision(plugins.Precision):
                 )
             Updater.check(self.recipe, optimizers[0])
             # Lightning divides the loss among accumulated batches and steps the schedulers.
-            self._step = Precision(self.recipe, self._layout, optimizers[0], guard=self._guard)
+            self._step = Applied(self.recipe, self._layout, optimizers[0], guard=self._guard)
             self._has_gradients = False
-        self._layout.originals.clear()
         return model, optimizers, lr_schedulers
 
     def convert_input(self, data: Any) -> Any:
@@ -87,25 +83,22 @@ class RecipePrecision(plugins.Precision):
         assert self._step
         return training_step(self._step)
 
-    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+    def backward(  # type: ignore[override]
+        self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
         assert self._step
         self._has_gradients = True
-        return super().pre_backward(self._step.scale(tensor), module)
+        self._step.backpropagate(tensor, lambda scaled: model.backward(scaled, *args, **kwargs))
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any]
     ) -> Any:
         assert self._step
-        self._release_schedulers()
         loss = closure()
-        updated = False
         if self._has_gradients:  # training_step may return None to skip a batch
             self._has_gradients = False
-            self._step.unscale()
             self._after_closure(model, optimizer)
-            updated = self._step.step()
-        if not updated:
-            self._hold_schedulers(model.trainer.lr_scheduler_configs)
+            self._step.step()
         return loss
 
     def clip_gradients(
@@ -135,21 +128,6 @@ class RecipePrecision(plugins.Precision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._fitting and self._step:
             self._step.load_state_dict(state_dict)
-
-    def teardown(self) -> None:
-        self._release_schedulers()
-
-    def _hold_schedulers(self, configs: list[LRSchedulerConfig]) -> None:
-        """Lightning has no notion of a skipped step, but passes over a scheduler not yet due."""
-        for config in configs:
-            if config.interval == "step" and not config.reduce_on_plateau:
-                self._held.append((config, config.frequency))
-                config.frequency = sys.maxsize
-
-    def _release_schedulers(self) -> None:
-        for config, frequency in self._held:
-            config.frequency = frequency
-        self._held.clear()
 
 
 def _check_strategy(strategy: strategies.Strategy) -> None:

@@ -9,9 +9,10 @@ from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.applied import Applied
 from autoprec.step.layout import widened
 from autoprec.step.own_form import is_rounded, left_alone, scope
-from autoprec.step.precision import Precision
+from autoprec.torch_compat.internals import forward_pre_hooks
 
 _steps: list[None] = []
 _calls: list[tuple[nn.Module, ExitStack]] = []
@@ -19,7 +20,7 @@ _tracker = ModuleTracker()
 
 
 @contextmanager
-def training_step(precision: Precision) -> Iterator[None]:
+def training_step(precision: Applied) -> Iterator[None]:
     """Every call in this block is reduced, a teacher's included."""
     _steps.append(None)
     try:
@@ -35,7 +36,7 @@ def leave_other_calls_alone(recipe: Recipe, model: nn.Module) -> None:
         return  # without autocast, it already does
     for module in model.modules():
         has_weights = next(module.parameters(), None) is not None
-        if has_weights and _enter not in module._forward_pre_hooks.values():
+        if has_weights and _enter not in forward_pre_hooks(module).values():
             module.register_forward_pre_hook(_enter, prepend=True, with_kwargs=True)
             module.register_forward_hook(_exit, always_call=True)
 
@@ -54,7 +55,7 @@ def _exit(module: nn.Module, args: Any, output: Any) -> None:
 def _leave_alone(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if _tracker.is_bw:  # checkpointing repeats a call of the step
         return None
-    was_rounded = any(map(is_rounded, module.parameters()))
+    was_rounded = any(map(is_rounded, (*module.parameters(), *module.buffers())))
     stack = ExitStack()
     stack.enter_context(left_alone(module))
     _calls.append((module, stack))

@@ -1,5 +1,7 @@
 """A whole recipe for the transformers Trainer and its subclasses."""
 
+from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from accelerate.optimizer import AcceleratedOptimizer
@@ -10,9 +12,9 @@ from autoprec.core.errors import AutoprecError
 from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe, RecipeLike, as_recipe
+from autoprec.step.applied import Applied
 from autoprec.step.guard import Guard
 from autoprec.step.layout import Layout
-from autoprec.step.precision import Precision
 from autoprec.step.updater import Updater
 from autoprec.step.wrappers import unwrap
 
@@ -41,11 +43,11 @@ def with_recipe(
 class _Run:
     """The recipe at work, in the place of Accelerate's GradScaler.
 
-    From there the Trainer's own code scales the loss, holds the scheduler on a skipped step, and
-    saves and restores the state as `scaler.pt`, on any device.
+    From there the Trainer's own code hands over the loss and the step, and saves and restores the
+    state as `scaler.pt`, on any device.
     """
 
-    precision: Precision
+    precision: Applied
 
     def __init__(self, recipe: Recipe, guard: bool | Guard, model: Any) -> None:
         self.recipe, self.guard = recipe, guard
@@ -54,23 +56,26 @@ class _Run:
         leave_other_calls_alone(recipe, self.layout.model)
         self.in_training_step = self.saw_forward = False
 
-    def begin(self, model: Any, optimizer: Any) -> None:
+    def begin(self, trainer: Any) -> None:
+        self._trainer, model, optimizer = trainer, trainer.model, trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         Updater.check(self.recipe, optimizer)
-        if unwrap(model) is not self.layout.model:  # `model_init` builds one for each run
-            self.layout = Layout(self.recipe, unwrap(model))
-        self.layout.install()  # again, since PEFT upcasts the adapters of a checkpoint
+        # Again: `model_init` builds a model for each run, and PEFT upcasts a checkpoint's adapters.
+        self.layout = Layout(self.recipe, unwrap(model))
+        self.layout.install()
         leave_other_calls_alone(self.recipe, self.layout.model)
-        self.precision = Precision(self.recipe, self.layout, optimizer, guard=self.guard)
+        self.precision = Applied(self.recipe, self.layout, optimizer, guard=self.guard)
 
-    def scale(self, loss: Tensor) -> Tensor:
+    def scale(self, loss: Tensor) -> Any:
         if not self.saw_forward:
             raise AutoprecError(
                 "this Trainer's training_step does not call compute_loss, so its forward pass "
                 "ran outside the recipe"
             )
-        return self.precision.scale(loss)
+        return SimpleNamespace(
+            backward=partial(self.precision.backpropagate, loss, Tensor.backward)
+        )
 
     def gradient_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         """Only for the log: the step itself clips."""
@@ -79,6 +84,8 @@ class _Run:
     def step(self, optimizer: Any, closure: Any = None) -> None:
         self.saw_forward = False
         self.precision.step()
+        # Accelerate would otherwise hold the scheduler on a skipped step.
+        self._trainer.optimizer._accelerate_step_called = True
 
     def update(self) -> None:
         """`step` has already adjusted the scale."""
@@ -108,7 +115,7 @@ class _UnderRecipe(_Base):  # type: ignore[misc]
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         # This comes before DDP wraps the model and before a checkpoint's optimizer state loads.
         optimizer = super().create_optimizer(*args, **kwargs)
-        self._run.begin(self.model, self.optimizer)
+        self._run.begin(self)
         return optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

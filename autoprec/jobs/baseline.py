@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ FORMAT = 3
 # The earlier ones lack only keys that are optional.
 _READABLE_FORMATS = ("1", "2", "3")
 FILE_NAME = "baseline.yaml"
+_WIDTH = 10_000  # a line that is wrapped anew would show in a diff
 _HEADER = "# Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.\n"
 
 
@@ -134,8 +136,11 @@ def _baseline_in(file: YamlFile) -> Baseline:
 
 
 def _is_truncated(data: dict[str, Any]) -> bool:
-    """A saved file starts with `format` and ends with autoprec's own three-part version."""
-    if "format" not in data or not data.keys() <= Baseline.model_fields.keys():
+    """A saved file starts with `recipe` or `format`, and ends with a three-part version."""
+    if (
+        data.keys().isdisjoint(("recipe", "format"))
+        or not data.keys() <= Baseline.model_fields.keys()
+    ):
         return False  # some other file, or a misspelt key: validation names the cause
     versions = data.get("versions")
     if not isinstance(versions, dict):
@@ -146,23 +151,24 @@ def _is_truncated(data: dict[str, Any]) -> bool:
 
 
 def save_baseline(baseline: Baseline, path: Path) -> None:
+    """What a reviewer should read comes first. The table that `show` prints has a line a row."""
     data = baseline.replace(script=baseline.script and baseline.script.hidden()).to_dict()
-    for key in ("device", "warnings"):  # true of one machine at one moment
+    for key in ("device", "warnings", "notes"):  # true of one machine at one moment
         del data["hardware"][key]
+    data["hardware"]["precisions"] = _OneLine(data["hardware"]["precisions"])
+    reference = baseline.reference.to_dict(exclude_defaults=True)
+    data["reference"] = {"precision": str(baseline.reference.precision)} | reference
+    data["options"] = {k: value for k, value in data["options"].items() if value not in (None, [])}
+    data["calls"] = data["calls"] and list(map(_OneLine, data["calls"]))
+    data["evidence"] = _rounded(data["evidence"])
+    # Only the recommended recipe is kept whole.
+    rows = (row.replace(recipe=None) for row in baseline.candidates)
+    data["candidates"] = [_OneLine(_rounded(row.to_dict(exclude_defaults=True))) for row in rows]
     if baseline.script is None:
         del data["script"], data["calls"]
-    data["evidence"] = _rounded(data["evidence"])
-    # The table is kept for `show`; only the recommended recipe is kept whole.
-    data["candidates"] = [
-        _rounded({key: value for key, value in row.items() if _is_saved(key, value)})
-        for row in data["candidates"]
-    ]
-    text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+    ordered = {key: data[key] for key in ("recipe", "changes", "summary")} | data
+    text = yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
     write_atomically(path, _HEADER + text)
-
-
-def _is_saved(key: str, value: Any) -> bool:
-    return key != "recipe" and (key not in ("today", "metrics") or bool(value))
 
 
 def _rounded(value: Any) -> Any:
@@ -174,6 +180,10 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
+class _OneLine(dict[str, Any]):
+    pass
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that the reader would otherwise take for null, or tidy up."""
 
@@ -182,6 +192,14 @@ class _Dumper(yaml.SafeDumper):
         fragile = data.lower() in ("none", "null") or not tidy
         return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if fragile else None)
 
+    def represent_one_line(self, data: _OneLine) -> yaml.MappingNode:
+        return self.represent_mapping("tag:yaml.org,2002:map", data, flow_style=True)
+
+    def represent_list(self, data: Iterable[Any]) -> yaml.SequenceNode:
+        items = list(data)
+        are_numbers = all(isinstance(item, int | float) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=are_numbers)
+
     def write_double_quoted(self, text: str, split: bool = True) -> None:
         self.allow_unicode = False  # escapes come through the reader's tidying untouched
         super().write_double_quoted(text, split)
@@ -189,3 +207,5 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(_OneLine, _Dumper.represent_one_line)

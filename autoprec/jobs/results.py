@@ -161,6 +161,8 @@ class TuneResult(Result):
     shown: tuple[str, ...] = ()
     """What was and was not shown."""
     notes: tuple[str, ...] = ()
+    main_notes: tuple[str, ...] = ()
+    """Those among them that even the short answer shows."""
     replaced: tuple[str, ...] = ()
     """How the new baseline differs from the one it replaced."""
     trials: tuple[TrialSummary, ...] = ()

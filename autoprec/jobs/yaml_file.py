@@ -81,16 +81,11 @@ class YamlFile:
         if len(raw) > MAX_BYTES:
             raise self._error_at(1, f"the file is over the limit of {MAX_BYTES // 1024} KiB")
         try:
-            text = (
-                yaml.reader.Reader(raw).prefix(len(raw)).removesuffix("\0").removeprefix("\ufeff")
-            )
+            text = yaml.reader.Reader(raw).prefix(len(raw)).strip("\0\ufeff")
         except yaml.reader.ReaderError as error:
-            problem = "this is not UTF-8 text, or is truncated; save the file as UTF-8"
-            before = raw[: error.position]
-            if error.encoding == "unicode":  # it was decoded, so the position counts characters
-                problem = "a control character; this is not a text file"
-                before = raw.decode(errors="replace")[: error.position].encode()
-            raise self._error_at(before.count(b"\n") + 1, problem) from None
+            problem = f"this is not UTF-8 text, or is truncated ({error.reason})"
+            line = raw.decode(errors="replace").count("\n", 0, error.position) + 1
+            raise self._error_at(line, problem) from None
         # No-break spaces and code fences come with pasted text; split accents come from macOS.
         text = unicodedata.normalize("NFC", text)
         text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")

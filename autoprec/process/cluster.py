@@ -14,7 +14,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.version import __version__
 from autoprec.process.messages import Outcome, Watch, WorkerBug
 from autoprec.process.sources import sources_beside
-from autoprec.trials.profile import Probe
+from autoprec.trials.basic_tasks import Probe
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import Task
 

@@ -12,7 +12,7 @@ from autoprec.core.user_code import is_user_file, source_line
 from autoprec.core.wording import size
 from autoprec.process import inputs
 from autoprec.sandbox import denials, layers
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.launch import Sandbox
 from autoprec.trials.setup import Setup
 
@@ -26,13 +26,13 @@ def sandbox_for(setup: Setup, folder: Path, scratch: Path) -> Sandbox:
     return Sandbox(folder, scratch, setup.keep, setup.allow_network)
 
 
-def stop_for(plan: Plan) -> Message | None:
+def stop_for(plan: CellPlan) -> Message | None:
     """The error, once the trial has tried what cannot be contained."""
     stops = (denial for denial in denials.read(plan) if denial.stops)
     return next((("error", _sentence(denial)) for denial in stops), None)
 
 
-def with_sandbox_news(message: Message, plan: Plan, *, is_first: bool) -> Message:
+def with_sandbox_news(message: Message, plan: CellPlan, *, is_first: bool) -> Message:
     kind, content = stop_for(plan) or message
     denied = [_sentence(one) for one in denials.read(plan)[:_MOST_DENIALS] if not one.stops]
     if kind in ("error", "failure"):
@@ -54,7 +54,7 @@ def _sentence(denial: denials.Denial) -> str:
     return f"{line}: {denial.message}" if line else denial.message[0].upper() + denial.message[1:]
 
 
-def _discarded_download(plan: Plan) -> list[str]:
+def _discarded_download(plan: CellPlan) -> list[str]:
     """By the outermost folder that the trial made, or else by the one that it wrote in."""
     totals = Counter[Path]()
     for path, length in layers.new_files(plan).items():

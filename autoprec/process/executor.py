@@ -27,7 +27,8 @@ from autoprec.process.journal import Journal
 from autoprec.process.messages import AccidentError, Watch
 from autoprec.process.pool import LocalPool, Pool, probe_machine
 from autoprec.sandbox.scratch import scratch_folder
-from autoprec.trials.profile import Inspect, Profile
+from autoprec.trials.basic_tasks import Inspect
+from autoprec.trials.profile import Profile
 from autoprec.trials.setup import Purpose, Setup
 from autoprec.trials.task import Answer, Task
 from autoprec.verdict.findings import Fault
@@ -192,13 +193,13 @@ class Executor:
 def _with_notes(answer: Record, notes: tuple[str, ...]) -> Record:
     """Those of the sandbox. What it denied is no fault of a recipe."""
     if isinstance(answer, Profile):
-        return answer.replace(notes=(*answer.notes, *notes))
+        return answer.replace(notes=(*answer.notes, *notes), sandbox_notes=notes)
     if not (notes and isinstance(answer, Run)):
         return answer
     detail = answer.fault.detail or "" if answer.fault and answer.fault.kind == "error" else ""
     if detail and (answer.recipe.is_plain_fp32 or "autoprec" in detail):
         raise AutoprecError("\n".join([detail, *notes]))
-    return answer.replace(remarks=(*answer.remarks, *notes))
+    return answer.replace(remarks=(*answer.remarks, *notes), sandbox_notes=notes)
 
 
 def _watch(options: Options, progress: Progress) -> Watch:

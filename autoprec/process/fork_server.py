@@ -18,7 +18,10 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-_PRELOADED = ("torch._dynamo", "autoprec.frontends.serve", "autoprec.cost.timing")
+from autoprec.torch_compat import targets
+
+_SERVE = "autoprec.frontends.serve"  # by name, since it stands above this package
+_PRELOADED = (targets.DYNAMO, _SERVE, "autoprec.cost.timing")
 
 
 @dataclass
@@ -93,9 +96,7 @@ def _work(connection: int, stderr: int, lifeline: int) -> NoReturn:
             os.dup2(source, target)
             os.close(source)
         os.set_inheritable(connection, False)
-        from autoprec.frontends.serve import serve
-
-        serve(Connection(connection))
+        import_module(_SERVE).serve(Connection(connection))
         code = 0
     except BaseException:
         traceback.print_exc()

@@ -1,19 +1,14 @@
-"""Starting and ending a worker's process: forked from a server, or spawned where none can be."""
+"""Starting and ending a worker's process, which is forked from a server."""
 
 import atexit
 import multiprocessing
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from types import ModuleType
-from typing import Any, Protocol
 
-CAN_FORK = hasattr(os, "fork")
 _SECONDS_TO_DIE = 10
 _SERVER = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -21,25 +16,9 @@ _SERVER = (
 )
 
 
-class Process(Protocol):
-    connection: Connection
-
-    def exit_code(self) -> int | None:
-        """Once the connection has closed. None if the process did not end by itself."""
-
-    def stop(self, *, wait: bool) -> None:
-        """Kill it and its children. Only with `wait` is its memory free on return."""
-
-
-def start() -> Process:
-    """Returns at once; the process speaks first, when it is ready."""
-    return _Forked() if CAN_FORK else _Spawned()
-
-
 def warm_up() -> None:
     """Start importing torch in the background, once for all workers to come."""
-    if CAN_FORK:
-        _running_server()
+    _running_server()
 
 
 def environment() -> dict[str, str]:
@@ -101,11 +80,12 @@ def _forget_server() -> None:
     _server, _starting = None, threading.Lock()
 
 
-if CAN_FORK:
-    os.register_at_fork(after_in_child=_forget_server)
+os.register_at_fork(after_in_child=_forget_server)
 
 
-class _Forked:
+class Process:
+    """It starts at once, and speaks first when it is ready."""
+
     def __init__(self) -> None:
         self._server = _running_server()
         self.connection, theirs = multiprocessing.Pipe()
@@ -117,6 +97,7 @@ class _Forked:
             socket.send_fds(self._server.requests, [b"!"], descriptors)
 
     def exit_code(self) -> int | None:
+        """Once the connection has closed. None if the process did not end by itself."""
         with suppress(OSError):
             if code := self._control.recv(16):
                 return int(code)
@@ -124,45 +105,8 @@ class _Forked:
         return None
 
     def stop(self, *, wait: bool) -> None:
+        """Kill it and its children. Only with `wait` is its memory free on return."""
         with self.connection, self._control, suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             if wait:
                 self._control.recv(16)
-
-
-class _Spawned:
-    def __init__(self) -> None:
-        context: Any = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_spawned_main, args=(theirs,))
-        # Let any process start a child, and keep the child from re-running the caller's script.
-        with _starting, theirs:
-            this = multiprocessing.current_process()
-            main, daemon = sys.modules["__main__"], this.daemon
-            sys.modules["__main__"], this.daemon = ModuleType("__main__"), False
-            try:
-                self._process.start()
-            finally:
-                sys.modules["__main__"], this.daemon = main, daemon
-
-    def exit_code(self) -> int | None:
-        self._process.join(_SECONDS_TO_DIE)
-        code: int | None = self._process.exitcode
-        return code
-
-    def stop(self, *, wait: bool) -> None:
-        self._process.kill()
-        self._process.join(_SECONDS_TO_DIE)
-        self.connection.close()
-
-
-def _spawned_main(connection: Connection) -> None:
-    def die_with(parent: Any) -> None:
-        wait([parent.sentinel])
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=die_with, args=(multiprocessing.parent_process(),), daemon=True).start()
-    from autoprec.frontends.serve import serve
-
-    serve(connection)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.sandbox import file_calls
-from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, current, is_within
+from autoprec.sandbox.cell_plan import SHARED_MEMORY, CellPlan, current, is_within
 from autoprec.sandbox.replacing import get_argument, replace
 
 VARIABLE = "$"  # starts the name of an input that is an environment variable
@@ -48,7 +48,7 @@ def digest_of(name: str, folder: Path = Path()) -> str:
     return hashlib.sha256(repr(os.environb.get(os.fsencode(name[1:]))).encode()).hexdigest()[:6]
 
 
-def read_by(plan: Plan) -> dict[str, str]:
+def read_by(plan: CellPlan) -> dict[str, str]:
     """The digest of each, as it was when the trial first read it."""
     path = Path(plan.trial, "inputs")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
@@ -65,7 +65,7 @@ def watch() -> None:
 
 
 class _Watcher(threading.local):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CellPlan) -> None:
         self._plan, self._seen, self._is_busy = plan, set[object](), False
         self._began = posix.stat(f"{plan.trial}/authority").st_mtime_ns
 

@@ -8,7 +8,7 @@ from autoprec.core.errors import AutoprecError
 from autoprec.hardware.devices import Hardware
 from autoprec.process.messages import UNWATCHED, Outcome, Watch
 from autoprec.process.worker import Worker
-from autoprec.trials.profile import FindTwins, Probe
+from autoprec.trials.basic_tasks import FindTwins, Probe
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import Answer, Task
 from autoprec.verdict.findings import Fault

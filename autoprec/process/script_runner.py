@@ -20,7 +20,7 @@ from autoprec.process.containment import Message, sandbox_for, stop_for, with_sa
 from autoprec.process.worker import cause_of_death
 from autoprec.sandbox import denials, layers
 from autoprec.sandbox.launch import Sandbox
-from autoprec.trials.profile import Inspect
+from autoprec.trials.basic_tasks import Inspect
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import Task
 from autoprec.verdict.findings import Fault

@@ -10,15 +10,13 @@ from typing import Any
 
 from autoprec.core.errors import AutoprecError
 from autoprec.process.containment import sandbox_for, stop_for, with_sandbox_news
-from autoprec.process.forking import Process, environment, start, warm_up
+from autoprec.process.forking import Process, environment
 from autoprec.process.messages import UNWATCHED, Outcome, Watch, WorkerBug
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.scratch import scratch_folder
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import NeedsValues, Task
 from autoprec.verdict.findings import Fault
-
-__all__ = ["Worker", "cause_of_death", "warm_up"]
 
 _POLL_SECONDS = 0.1
 # A job scheduler or a person sends these, so they say nothing about the task.
@@ -36,7 +34,7 @@ class Worker:
         self._ready = False
         self._passes = 0
         self._sandbox = ExitStack()
-        self._plan: Plan | None = None
+        self._plan: CellPlan | None = None
         """A model file's code runs in the worker itself, so the worker is in a sandbox."""
 
     def run(self, task: Task[Any] | bytes, watch: Watch = UNWATCHED) -> Outcome:
@@ -91,7 +89,7 @@ class Worker:
         watch.check()
         if self._process is not None and self._process.connection.poll():
             self.close()  # it died while idle, which is not this task's doing
-        process = self._process = self._process or start()
+        process = self._process = self._process or Process()
         variables = {} if self._ready else self._environment()
         try:
             if not self._ready:

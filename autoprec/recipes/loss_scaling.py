@@ -4,7 +4,6 @@ from pydantic import PositiveInt
 
 from autoprec.core.records import Positive, Record
 from autoprec.core.wording import scale
-from autoprec.verdict.limits import LIMITS
 
 
 class LossScale(Record):
@@ -19,11 +18,6 @@ class LossScale(Record):
 
     def __str__(self) -> str:
         return f"{'' if self.dynamic else 'static '}scale {scale(self.init)}"
-
-    @property
-    def collapse_point(self) -> float:
-        """Below this, a dynamic scale shrinks gradients instead of protecting them."""
-        return min(1.0, self.init * LIMITS.scale_kept)
 
 
 # `autoprec show` prints this function's source, so it must stand alone.

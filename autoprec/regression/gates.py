@@ -16,7 +16,7 @@ from autoprec.search.tester import RecipeResult, evaluates_finitely
 from autoprec.verdict.findings import Fault
 from autoprec.verdict.judge import Verdict
 from autoprec.verdict.learning import diverged
-from autoprec.verdict.limits import LIMITS
+from autoprec.verdict.limits import LIMITS, collapse_point
 from autoprec.verdict.measures import Measure
 from autoprec.verdict.metrics import MetricEvidence, meant_by
 from autoprec.verdict.runs import Run
@@ -240,7 +240,7 @@ class Gates:
         assert self._recipe.loss_scale is not None
         saved = self._saved.lowest_loss_scale
         lowest = min((run.lowest_scale for run in self._now.runs if run.lowest_scale), default=None)
-        limit = self._recipe.loss_scale.collapse_point
+        limit = collapse_point(self._recipe.loss_scale)
         if self._against_saved and saved:
             limit = max(limit, LIMITS.scale_kept * saved)
         row = self._row("loss-scale", saved=saved, now=lowest, limit=limit, bound="at least")

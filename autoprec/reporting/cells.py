@@ -24,8 +24,13 @@ class Column(NamedTuple):
         return f"{self.name}\n{self.source}" if self.source else self.name
 
 
-def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], list[list[str]]]:
-    """Columns and rows. A cell may hold line breaks; a column with nothing in it is left out."""
+def candidate_table(
+    candidates: Sequence[CandidateRow], *, brief: bool = False
+) -> tuple[list[Column], list[list[str]]]:
+    """Columns and rows. A cell may hold line breaks; a column with nothing in it is left out.
+
+    A `brief` table has no list of changes, no range of an estimate and no reduced share.
+    """
     costs = [row.performance for row in candidates if row.performance]
     estimated = "estimated" if any(cost.speed_source == "estimated" for cost in costs) else ""
     metrics = list(dict.fromkeys(name for row in candidates for name in row.metrics))[
@@ -45,8 +50,8 @@ def candidate_table(candidates: Sequence[CandidateRow]) -> tuple[list[Column], l
     ]
     rows = [
         [
-            "\n".join([row.precision, *(f"+ {change}" for change in row.changes)]),
-            *(_costs(row.performance) if row.performance else [""] * 4),
+            "\n".join([row.precision, *(f"+ {change}" for change in row.changes if not brief)]),
+            *(_costs(row.performance, brief) if row.performance else [""] * 4),
             "" if row.gradient_error is None else percent(row.gradient_error),
             _gap(row),
             *(_metric(row, name) for name in metrics),
@@ -70,18 +75,18 @@ def _gap(row: CandidateRow) -> str:
     return percent(row.gap) + ("" if row.gap_scatter is None else f"\n+-{percent(row.gap_scatter)}")
 
 
-def _costs(cost: Performance) -> list[str]:
+def _costs(cost: Performance, brief: bool) -> list[str]:
     speedup = times(cost.speedup) if cost.speedup else ""
     if cost.speedup_interval:
         low, high = cost.speedup_interval
         speedup += f" +-{(high - low) / 2:.2f}"
-    elif cost.speedup_range and cost.speedup_range[0] < cost.speedup_range[1]:
+    elif not brief and cost.speedup_range and cost.speedup_range[0] < cost.speedup_range[1]:
         speedup += "\n{:.2f}-{:.2f}".format(*cost.speedup_range)
     return [
         f"{cost.step_ms:.3g}" if cost.step_ms < 100 else f"{cost.step_ms:,.0f}",
         speedup,
         size(cost.memory_bytes) + ("" if cost.fits else "\ntoo large"),
-        f"{cost.reduced_share:.0%}",
+        "" if brief else f"{cost.reduced_share:.0%}",
     ]
 
 

@@ -1,5 +1,6 @@
 """Results for a terminal, in 100 columns."""
 
+import logging
 import shlex
 import textwrap
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from autoprec.jobs.results import (
     TuneResult,
 )
 from autoprec.recipes.formats import FP16
+from autoprec.recipes.modes import Mode
 from autoprec.reporting.cells import CHECK_HEADERS, candidate_table, check_row
 from autoprec.reporting.prose import WIDTH, bullets, paragraph, sections
 from autoprec.verdict.findings import Finding
@@ -28,24 +30,55 @@ _MOST_FINDINGS = 4
 
 
 def tune_text(result: TuneResult) -> str:
-    files = {"Baseline": result.baseline, "Report": result.report, "Study": result.study}
-    if result.command and result.baseline:
-        files["To train"] = shlex.join(["autoprec", "run", result.baseline])
+    """The short answer, unless the `autoprec` logger is at INFO, as under `--verbose`."""
+    title = _title(result.model, result.hardware, result.numerics)
+    replaced = bullets("Since the baseline that this replaces", result.replaced)
+    if logging.getLogger("autoprec").isEnabledFor(logging.INFO):
+        return sections(
+            title,
+            _candidates(result.candidates),
+            paragraph(result.summary),
+            bullets("Changed", result.changes),
+            bullets("Shown", result.shown),
+            _findings(result.findings, "Findings, from the trials that failed"),
+            bullets("Notes", result.notes),
+            replaced,
+            _where_next(result, Baseline=result.baseline, Report=result.report, Study=result.study),
+        )
     return sections(
-        _title(result.model, result.hardware, result.numerics),
-        _candidates(result.candidates),
+        f"{title}\n{_candidates(_main_rows(result), brief=True)}",
         paragraph(result.summary),
-        bullets("Changed", result.changes),
-        bullets("Shown", result.shown),
-        _findings(result.findings, "Findings, from the trials that failed"),
-        bullets("Notes", result.notes),
-        bullets("Since the baseline that this replaces", result.replaced),
-        "\n".join(f"{label + ':':<10}{path}" for label, path in files.items() if path),
+        "\n".join(
+            filter(None, [bullets("Changed", result.changes), bullets("Notes", result.main_notes)])
+        ),
+        "" if result.recipe else _findings(result.findings, "Cause", most=1),
+        replaced,
+        _where_next(result, Details=result.report and f"{result.report}, or --verbose"),
     )
 
 
+def _main_rows(result: TuneResult) -> list[CandidateRow]:
+    """The first for each mode that could run or was asked for, and the recommended one."""
+    first = {row.precision: row for row in reversed(result.candidates)}
+    return [
+        row
+        for row in result.candidates
+        if row.status == "recommended" or row is first[row.precision]
+        if row.status != "unavailable" or row.precision in result.options.precision
+    ]
+
+
+def _where_next(result: TuneResult, **lines: str | None) -> str:
+    if result.baseline:
+        label, command = ("To train", "run") if result.command else ("To apply", "show")
+        lines[label] = shlex.join(["autoprec", command, result.baseline])
+    return "\n".join(f"{label + ':':<10}{text}" for label, text in lines.items() if text)
+
+
 def speeds_text(candidates: Sequence[CandidateRow]) -> str:
-    columns, rows = candidate_table([row for row in candidates if row.performance])
+    costs = [(row.performance.step_ms, row) for row in candidates if row.performance]
+    fastest = {row.precision: row for _, row in sorted(costs, key=lambda cost: -cost[0])}
+    columns, rows = candidate_table([fastest[m] for m in Mode if m in fastest], brief=True)
     return _table([column.header for column in columns[:-1]], [row[:-1] for row in rows])
 
 
@@ -101,7 +134,7 @@ def diagnose_text(result: DiagnoseResult) -> str:
     ]
     fix = result.fix and yaml.safe_dump(result.fix.to_dict(), sort_keys=False, allow_unicode=True)
     return sections(
-        _title(result.model, result.hardware, result.numerics, speeds=False),
+        _title(result.model, result.hardware, result.numerics),
         paragraph(f"{result.status.capitalize()}. {result.summary}"),
         _findings(result.findings),
         _table(["batch", "largest fp16 value", "headroom", "module"], scanned),
@@ -152,15 +185,13 @@ def probe_text(hardware: Hardware) -> str:
     )
 
 
-def _title(model: str, hardware: Hardware, numerics: Numerics, *, speeds: bool = True) -> str:
-    how = "arithmetic emulated on the CPU" + (", speed and memory estimated" if speeds else "")
-    return paragraph(
-        f"{model} on the {hardware.name}{f' ({how})' if numerics == 'emulated' else ''}"
-    )
+def _title(model: str, hardware: Hardware, numerics: Numerics) -> str:
+    how = " (arithmetic emulated on the CPU)" if numerics == "emulated" else ""
+    return paragraph(f"{model} on the {hardware.name}{how}")
 
 
-def _candidates(candidates: Sequence[CandidateRow]) -> str:
-    columns, rows = candidate_table(candidates)
+def _candidates(candidates: Sequence[CandidateRow], *, brief: bool = False) -> str:
+    columns, rows = candidate_table(candidates, brief=brief)
     return _table([column.header for column in columns], rows)
 
 
@@ -186,14 +217,16 @@ def _table(headers: list[str], rows: list[list[str]], *, figures: bool = True) -
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _findings(findings: Sequence[Finding], title: str = "Findings") -> str:
+def _findings(
+    findings: Sequence[Finding], title: str = "Findings", most: int = _MOST_FINDINGS
+) -> str:
     if not findings:
         return ""
     lines = [f"{title}:"]
-    for finding in findings[:_MOST_FINDINGS]:
+    for finding in findings[:most]:
         heading = " in ".join(filter(None, [finding.cause, finding.precision]))
         lines.append(paragraph(": ".join(filter(None, [heading, finding.place])), "  - "))
         lines += [paragraph(text, "    ") for text in (finding.message, finding.remedy) if text]
-    if len(findings) > _MOST_FINDINGS:
-        lines.append(f"  ...and {len(findings) - _MOST_FINDINGS} more, which --json lists.")
+    if len(findings) > most:
+        lines.append(f"  ...and {len(findings) - most} more, which --json lists.")
     return "\n".join(lines)

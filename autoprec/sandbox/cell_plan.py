@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple
 VARIABLE = "AUTOPREC_SANDBOX_PLAN"
 STAND_IN = "/./."  # starts the target of a link that stands in the mirror for a real entry
 SHARED_MEMORY = "/dev/shm"
+MADE_ELSEWHERE = "made-"  # starts the name of a link to what a trial made outside its folder
 
 # All but "overlay" use the mirror. All but "python" have their system calls supervised.
 Mechanism = Literal["overlay", "landlock", "mirror", "python"]
 
 
-class Plan(NamedTuple):
+class CellPlan(NamedTuple):
     mechanism: Mechanism
     folder: str  # the command's working folder
     shared: str  # scratch for all trials
@@ -31,9 +32,9 @@ class Plan(NamedTuple):
         return not any(is_within(path, place) for place in places)
 
 
-def current() -> Plan | None:
+def current() -> CellPlan | None:
     text = os.environ.get(VARIABLE)
-    return Plan(*json.loads(text)) if text else None
+    return CellPlan(*json.loads(text)) if text else None
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.replacing import replace
 
 _ASK_FOR_STACK = signal.SIGURG  # a process that does not expect it ignores it
@@ -24,13 +24,13 @@ class Denial(NamedTuple):
     stack: str
 
 
-def read(plan: Plan) -> list[Denial]:
+def read(plan: CellPlan) -> list[Denial]:
     path = Path(plan.trial, "denials")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [Denial(*json.loads(line)) for line in lines]
 
 
-def install(plan: Plan) -> None:
+def install(plan: CellPlan) -> None:
     """Inside each Python process. It has moved on by the time that its bytes are judged."""
     host = ""
 
@@ -59,7 +59,7 @@ def install(plan: Plan) -> None:
 class Caller:
     """Make it while the call is held. `process` is its folder in /proc, or None for this one."""
 
-    def __init__(self, plan: Plan, process: Path | None) -> None:
+    def __init__(self, plan: CellPlan, process: Path | None) -> None:
         self.plan, self.host, self._stack, self._family = plan, "", "", [os.getpid()]
         with suppress(OSError):
             self._family = _family(process) if process else self._family

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from autoprec.sandbox import landlock, layers, network, overlay, programs, seccomp, writes
-from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, current
+from autoprec.sandbox.cell_plan import SHARED_MEMORY, CellPlan, current
 from autoprec.sandbox.mirror import Mirror
 
 
@@ -22,7 +22,7 @@ def execute(command: list[str]) -> NoReturn:
     os.execvp(command[0], command)
 
 
-def enter(plan: Plan, words: list[str]) -> None:
+def enter(plan: CellPlan, words: list[str]) -> None:
     """`words` may name outputs."""
     if is_mirrored := plan.mechanism != "overlay":
         _enter_mirror(plan)
@@ -39,7 +39,7 @@ def enter(plan: Plan, words: list[str]) -> None:
             raise OSError("a process may not read its child's memory here")
 
 
-def _enter_mirror(plan: Plan) -> None:
+def _enter_mirror(plan: CellPlan) -> None:
     os.chdir(plan.folder)
     mirror = Mirror(plan)
     mirror.create()

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from autoprec.sandbox.mirror import Use
+from autoprec.torch_compat import targets
 
 
 class PathArgument(NamedTuple):
@@ -29,11 +30,8 @@ OS = {
 
 # These open the file in native code, past Python's `open`.
 NATIVE = {
-    "torch.serialization:save": PathArgument(1, "f", "rewrite"),
-    "torch.jit._serialization:save": PathArgument(1, "f", "rewrite"),
-    "torch.jit._serialization:load": PathArgument(0, "f", "read"),
-    "torch.jit._script:RecursiveScriptModule.save": PathArgument(1, "f", "rewrite"),
-    "torch.serialization:load": PathArgument(0, "f", "read"),
+    **{name: PathArgument(*path, "rewrite") for name, path in targets.FILE_WRITERS.items()},
+    **{name: PathArgument(*path, "read") for name, path in targets.FILE_READERS.items()},
     "safetensors:serialize_file": PathArgument(1, "filename", "rewrite"),
     "safetensors:safe_open": PathArgument(0, "filename", "read"),
     "tokenizers:Tokenizer.save": PathArgument(1, "path", "rewrite"),

@@ -1,21 +1,26 @@
 """One connection of a trial's. Requests that only read are passed on, and nothing else is."""
 
+import os
 import re
 import select
 import socket
 import ssl
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.message import Message
 from http.client import HTTPException, parse_headers
 from io import BufferedReader, BytesIO
 from itertools import chain
+from typing import Any
 from urllib.parse import urlsplit
 
 from autoprec.sandbox import tls
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.denials import Caller
-from autoprec.sandbox.network import Address, is_allowed, names_of
+from autoprec.sandbox.network import Address, family_of, goes_direct, is_allowed, names_of
+from autoprec.sandbox.replacing import replace
 
 _METHOD = re.compile(rb"(GET|HEAD|OPTIONS|CONNECT|PUT|PATCH|DELETE|POST) ")
 _REQUEST = re.compile(_METHOD.pattern + rb"(\S+) HTTP/1\.[01]\r?\n")
@@ -26,6 +31,7 @@ _READS = re.compile(
 _UPLOADS = re.compile(rb"(PUT|PATCH|DELETE) |POST \S*[?&](uploads|uploadId|delete)\b")  # as to S3
 _S3_RESULT = b'<Result><UploadId>trial</UploadId><ETag>"0"</ETag></Result>'
 _BLOCK = 1 << 16
+_SECONDS_TO_CONNECT = 10
 
 
 class Gateway:
@@ -145,3 +151,47 @@ def _body(headers: Message, sent: BufferedReader) -> Iterator[bytes]:
         yield from part((size := int(line.partition(b";")[0], 16)) + 2)
         if not size:
             return
+
+
+def stand_in(caller: Caller, address: Address, *, is_stream: bool) -> socket.socket:
+    """A connected socket for the trial to use. Connecting to a server changes nothing there."""
+    family = socket.AF_UNIX if isinstance(address, str) else family_of(address[0])
+    server = socket.socket(family, socket.SOCK_STREAM if is_stream else socket.SOCK_DGRAM)
+    server.settimeout(_SECONDS_TO_CONNECT)
+    server.connect(address)
+    server.settimeout(None)
+    if not is_stream:  # it still tells its own address, which is what most are made for
+        server.shutdown(socket.SHUT_WR)
+        return server
+    if isinstance(address, str):
+        theirs, client = socket.socketpair()
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as door:
+            theirs, client = socket.create_connection(door.getsockname()), door.accept()[0]
+    serve = Gateway(caller, address).serve
+    threading.Thread(target=serve, args=(client, server), daemon=True).start()
+    return theirs
+
+
+def supervise_from_inside(plan: CellPlan) -> None:
+    """Where the kernel cannot hold system calls. It sees only Python's own sockets."""
+    inside = threading.local()
+
+    def connect(original: Callable[..., Any], own: socket.socket, address: Any) -> Any:
+        if vars(inside).get("busy") or own.family not in (socket.AF_INET, socket.AF_INET6):
+            return original(own, address)
+        inside.busy = True
+        try:
+            found: Any = socket.getaddrinfo(address[0], address[1], own.family)[0][4][:2]
+            if goes_direct(plan, found):
+                return original(own, address)
+            is_stream = own.type == socket.SOCK_STREAM
+            with stand_in(Caller(plan, None), found, is_stream=is_stream) as replacement:
+                replacement.settimeout(own.gettimeout())
+                os.dup2(replacement.fileno(), own.fileno(), inheritable=False)
+            return 0
+        finally:
+            inside.busy = False
+
+    for name in ("connect", "connect_ex"):
+        replace(f"socket:socket.{name}", connect)

@@ -3,7 +3,7 @@
 import sys
 from functools import cache
 
-from autoprec.sandbox import denials, hub, network, programs, redirect, renaming, tls, trackers
+from autoprec.sandbox import denials, gateway, hub, programs, redirect, renaming, tls, trackers
 from autoprec.sandbox.cell_plan import current
 from autoprec.sandbox.mirror import Mirror
 
@@ -18,7 +18,7 @@ def install() -> None:
         redirect.install(mirror := Mirror(plan))
         programs.install(mirror)
     if plan.mechanism == "python":
-        network.supervise_from_inside(plan)
+        gateway.supervise_from_inside(plan)
     renaming.install()
     denials.install(plan)
     tls.install(plan)

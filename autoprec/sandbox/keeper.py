@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from autoprec.sandbox import libc
+from autoprec.sandbox.cell_plan import MADE_ELSEWHERE
 
-MADE_ELSEWHERE = "made-"  # starts the name of a link to what a trial made outside its folder
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); from autoprec.sandbox.keeper import main; "

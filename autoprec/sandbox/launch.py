@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autoprec.core.files import writing
 from autoprec.sandbox import caches, layers, mechanisms, tls, trackers
-from autoprec.sandbox.cell_plan import VARIABLE, Mechanism, Plan
+from autoprec.sandbox.cell_plan import VARIABLE, CellPlan, Mechanism
 from autoprec.sandbox.keeper import Keeper, remove
 from autoprec.sandbox.supervisor import Supervisor
 
@@ -23,7 +23,7 @@ _TAIL_BYTES = 64 * 1024
 class Cell:
     """One trial's sandbox, from outside. A process with this environment can enter it."""
 
-    def __init__(self, plan: Plan, environment: Mapping[str, str]) -> None:
+    def __init__(self, plan: CellPlan, environment: Mapping[str, str]) -> None:
         real, variables = caches.prepare(environment, Path(plan.folder))
         self.plan = plan._replace(unprotected=[*plan.unprotected, *real])
         variables |= tls.prepare(plan, environment) | trackers.switches(plan)
@@ -87,7 +87,9 @@ class Sandbox:
             trial = tempfile.mkdtemp(prefix="t", dir=self._shared)
             real = [*_SYSTEM, trial, str(self.exchange), *self._keep]
             places = str(self._folder), str(self._shared), trial
-            return Cell(Plan(mechanism or self.mechanism, *places, real, self._hosts), environment)
+            return Cell(
+                CellPlan(mechanism or self.mechanism, *places, real, self._hosts), environment
+            )
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> Sandboxed:
         return Sandboxed(self.cell(environment), command)

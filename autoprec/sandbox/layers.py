@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox.cell_plan import CellPlan
 
 LARGE = 32 * 2**20
 
 
-def spare_unchanged(plan: Plan) -> None:
+def spare_unchanged(plan: CellPlan) -> None:
     """A file is copied when it is opened to write. If nothing was, the next trial gets the copy."""
     for layer, place, inner in _written(plan):
         with suppress(OSError):
@@ -19,7 +19,7 @@ def spare_unchanged(plan: Plan) -> None:
                 os.link(layer / inner, spare)
 
 
-def take_spares(plan: Plan, place: str, make_room: Callable[[Path], Path | str]) -> None:
+def take_spares(plan: CellPlan, place: str, make_room: Callable[[Path], Path | str]) -> None:
     """`make_room` says where the trial's own copy of a path is to be stored."""
     for spare in list((spares := _spares(plan, place)).rglob("*")):
         with suppress(OSError):  # another trial has taken it
@@ -27,7 +27,7 @@ def take_spares(plan: Plan, place: str, make_room: Callable[[Path], Path | str])
                 spare.replace(make_room(real))
 
 
-def new_files(plan: Plan) -> dict[Path, int]:
+def new_files(plan: CellPlan) -> dict[Path, int]:
     """Their sizes, by the trial's paths for them."""
     sizes = {}
     for layer, place, inner in _written(plan):
@@ -37,7 +37,7 @@ def new_files(plan: Plan) -> dict[Path, int]:
     return sizes
 
 
-def _written(plan: Plan) -> Iterator[tuple[Path, Path, Path]]:
+def _written(plan: CellPlan) -> Iterator[tuple[Path, Path, Path]]:
     for link in Path(plan.layers).glob("*/place"):
         layer, place = link.with_name("files"), link.readlink()
         for folder, _, names in os.walk(layer):
@@ -51,5 +51,5 @@ def _is_unchanged(copy: Path, real: Path) -> bool:
     return facts[0] == facts[1]
 
 
-def _spares(plan: Plan, place: str) -> Path:
+def _spares(plan: CellPlan, place: str) -> Path:
     return Path(plan.shared, "spares", place.replace("/", "%"))

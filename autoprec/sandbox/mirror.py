@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-from autoprec.sandbox.cell_plan import STAND_IN, Plan, is_within
+from autoprec.sandbox.cell_plan import STAND_IN, CellPlan, is_within
 
 # "name" changes a folder's entry; "rewrite" and "update" change a file, and "update" reads it too.
 Use = Literal["read", "name", "rewrite", "update"]
@@ -29,7 +29,7 @@ _KERNEL_LINKS = ("/proc/", "/dev/fd/")  # their targets are not paths
 
 
 class Mirror:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CellPlan) -> None:
         self.plan = plan
         self.root = f"{plan.layers}/0/files"
         self._thread = threading.local()

@@ -9,7 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from autoprec.sandbox import layers, libc
-from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, is_within
+from autoprec.sandbox.cell_plan import SHARED_MEMORY, CellPlan, is_within
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
@@ -19,7 +19,7 @@ _OPTIONS = ("redirect_dir=on,volatile", "userxattr,volatile", "redirect_dir=on")
 _ENTRIES_TO_CHECK = 2000
 
 
-def enter(plan: Plan, words: Iterable[str]) -> None:
+def enter(plan: CellPlan, words: Iterable[str]) -> None:
     """Move this process into the trial's view, or raise OSError. `words` may name outputs."""
     try:
         libc.call("unshare", _NEW_MOUNTS)
@@ -68,7 +68,7 @@ def _named_folders(folder: Path, words: Iterable[str]) -> list[Path]:
 class _View:
     """A copy of the tree of mounts, built under `root`."""
 
-    def __init__(self, plan: Plan, likely_outputs: list[Path]) -> None:
+    def __init__(self, plan: CellPlan, likely_outputs: list[Path]) -> None:
         self.root = f"{plan.shared}/root"
         Path(self.root).mkdir(exist_ok=True)
         self._plan = plan

@@ -4,7 +4,6 @@ import errno
 import os
 import posix
 import traceback
-from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -13,11 +12,11 @@ from autoprec.sandbox.cell_plan import is_within
 from autoprec.sandbox.denials import Caller
 from autoprec.sandbox.mirror import Mirror
 from autoprec.sandbox.replacing import get_argument, replace, with_argument
-
-Function = Callable[..., Any]
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.patching import Function
 
 # These start compilers, or ask about the machine.
-_TRUSTED = ("torch._inductor", "triton", "platform", "ctypes")
+_TRUSTED = (targets.INDUCTOR, "triton", "platform", "ctypes")
 
 
 def install(mirror: Mirror) -> None:

@@ -8,7 +8,6 @@ import fcntl
 import os
 import posix
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -17,8 +16,7 @@ from autoprec.sandbox import file_calls, listing
 from autoprec.sandbox.file_calls import PathArgument
 from autoprec.sandbox.mirror import Mirror, Use
 from autoprec.sandbox.replacing import get_argument, replace, with_argument
-
-Function = Callable[..., Any]
+from autoprec.torch_compat.patching import Function
 
 
 def install(mirror: Mirror) -> None:

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Callable
 from pkgutil import resolve_name
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType
 from typing import Any
 
-from autoprec.torch_compat.import_hooks import once_imported
+from autoprec.torch_compat.patching import Patches
 
 Around = Callable[..., Any]  # called with the original, and then the caller's arguments
 
@@ -22,25 +22,19 @@ _CAPABILITIES = (
     os.supports_fd,
     os.supports_follow_symlinks,
 )
+_patches = Patches()
 
 
 def replace(target: str, around: Around) -> None:
-    """Replace `module:function` or `module:Class.method`, once imported, if it exists."""
-    module_name, _, path = target.partition(":")
-    class_name, _, name = path.rpartition(".")
+    """For the rest of the process. Systems and libraries differ, so only torch's must exist."""
 
-    def patch(module: ModuleType) -> None:
-        owner = getattr(module, class_name, None) if class_name else module
-        if (original := getattr(owner, name, None)) is None:
-            return
-        if isinstance(original, BuiltinFunctionType | type | _Builtin):
-            new: Any = _Builtin(original, around)
-            _update_copies(target, original, new)
-        else:
-            new = _function(original, around)
-        setattr(owner, name, new)
+    def make(original: Any) -> Any:
+        if not isinstance(original, BuiltinFunctionType | type | _Builtin):
+            return _function(original, around)
+        _update_copies(target, original, new := _Builtin(original, around))
+        return new
 
-    once_imported(module_name, patch)
+    _patches.replace(target, make, optional=not target.startswith("torch."))
 
 
 def get_argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:

@@ -9,15 +9,15 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from autoprec.sandbox import network
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox import gateway, network
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.denials import Caller
 from autoprec.sandbox.seccomp import HeldCall
 from autoprec.sandbox.writes import Writes
 
 
 class Supervisor:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CellPlan) -> None:
         self._plan, self._writes = plan, Writes(plan)
         self._own_listeners: set[str] = set()
         self._door = socket.create_server(f"{plan.trial}/supervisor", family=socket.AF_UNIX)
@@ -63,12 +63,12 @@ class Supervisor:
         address = _address(call, call.read(pointer, min(call.arguments[pointer + 1], 128)))
         protocol = os.getxattr(call.process / f"fd/{call.arguments[0]}", "system.sockprotoname")
         is_stream = protocol.startswith((b"TCP", b"UNIX-STREAM")) or protocol == b"UNIX\0"
-        if address is None or network.is_open(self._plan, address) or self._is_own(address):
+        if address is None or network.goes_direct(self._plan, address) or self._is_own(address):
             return None
         if call.name == "sendto":
             return call.arguments[2]  # lost on the way, as a datagram may be
         caller = Caller(self._plan, call.process)
-        with network.stand_in(caller, address, is_stream=is_stream) as replacement:
+        with gateway.stand_in(caller, address, is_stream=is_stream) as replacement:
             if self._is_own(address):  # a rank has only just begun to listen
                 return None
             call.replace_descriptor(call.arguments[0], replacement.fileno())

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.replacing import get_argument, replace
 
 _BUNDLES = (
@@ -22,7 +22,7 @@ _BUNDLES = (
 _HANDSHAKE = b"\x16\x03"
 
 
-def prepare(plan: Plan, environment: Mapping[str, str]) -> dict[str, str]:
+def prepare(plan: CellPlan, environment: Mapping[str, str]) -> dict[str, str]:
     """Make the authority. Returns the variables that have other programs trust it."""
     import trustme
 
@@ -41,7 +41,7 @@ def prepare(plan: Plan, environment: Mapping[str, str]) -> dict[str, str]:
     return variables | {"SYSTEM_WGETRC": str(settings)}
 
 
-def install(plan: Plan) -> None:
+def install(plan: CellPlan) -> None:
     """Inside each Python process, whose contexts may have roots of their own."""
     load = ssl.SSLContext.load_verify_locations
 
@@ -79,7 +79,7 @@ def server_name_in(hello: bytes) -> str | None:
     return next(iter(names), None)
 
 
-def connect(plan: Plan, server: socket.socket, host: str) -> ssl.SSLSocket:
+def connect(plan: CellPlan, server: socket.socket, host: str) -> ssl.SSLSocket:
     context = ssl.create_default_context()
     for roots in Path(plan.trial, "roots").glob("*.pem"):
         context.load_verify_locations(roots)
@@ -88,7 +88,7 @@ def connect(plan: Plan, server: socket.socket, host: str) -> ssl.SSLSocket:
     return context.wrap_socket(server, server_hostname=host)
 
 
-def accept(plan: Plan, client: socket.socket, host: str) -> ssl.SSLSocket:
+def accept(plan: CellPlan, client: socket.socket, host: str) -> ssl.SSLSocket:
     import trustme
 
     parts = (Path(plan.trial, name).read_bytes() for name in ("authority", "key"))
@@ -97,7 +97,7 @@ def accept(plan: Plan, client: socket.socket, host: str) -> ssl.SSLSocket:
     return context.wrap_socket(client, server_side=True)
 
 
-def _add_roots(plan: Plan, roots: bytes) -> str:
+def _add_roots(plan: CellPlan, roots: bytes) -> str:
     path = Path(plan.trial, "roots", f"{hashlib.sha256(roots).hexdigest()[:16]}.pem")
     if not path.exists():
         (draft := path.with_name(os.urandom(4).hex())).write_bytes(roots)
@@ -105,5 +105,5 @@ def _add_roots(plan: Plan, roots: bytes) -> str:
     return str(path)
 
 
-def _unverified(plan: Plan, host: str | bytes) -> Path:
+def _unverified(plan: CellPlan, host: str | bytes) -> Path:
     return Path(plan.trial, f"{os.fsencode(host).hex()[:200]}.unverified")

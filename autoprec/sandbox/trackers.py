@@ -7,7 +7,7 @@ from inspect import signature
 from types import ModuleType
 from typing import Any
 
-from autoprec.sandbox.cell_plan import Plan
+from autoprec.sandbox.cell_plan import CellPlan
 from autoprec.sandbox.replacing import replace
 from autoprec.torch_compat.import_hooks import once_imported
 
@@ -23,7 +23,7 @@ _FORCED_ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 
 
-def switches(plan: Plan) -> dict[str, str]:
+def switches(plan: CellPlan) -> dict[str, str]:
     """A trial's variables. A tracker with no off switch logs to the trial's scratch."""
     return {
         "WANDB_MODE": "disabled",
@@ -41,7 +41,7 @@ def switches(plan: Plan) -> dict[str, str]:
     }
 
 
-def install(plan: Plan) -> None:
+def install(plan: CellPlan) -> None:
     for target, forced in _FORCED_ARGUMENTS.items():
         replace(target, partial(_force, forced))
     # A script may have set these trackers' variables itself before importing them.
@@ -55,7 +55,7 @@ def install(plan: Plan) -> None:
         os.environ.pop(name, None)
 
 
-def _mlflow_store(plan: Plan) -> str:
+def _mlflow_store(plan: CellPlan) -> str:
     return f"file://{plan.trial}/mlflow"
 
 

@@ -5,9 +5,8 @@ import os
 import shlex
 from pathlib import Path
 
-from autoprec.sandbox.cell_plan import SHARED_MEMORY, Plan, is_within
+from autoprec.sandbox.cell_plan import MADE_ELSEWHERE, SHARED_MEMORY, CellPlan, is_within
 from autoprec.sandbox.denials import Caller
-from autoprec.sandbox.keeper import MADE_ELSEWHERE
 from autoprec.sandbox.mirror import Mirror, Use
 from autoprec.sandbox.seccomp import HeldCall
 
@@ -32,7 +31,7 @@ _WORKING_FOLDER = 2**32 - 100
 class Writes:
     """A path that starts inside the mirror gets its copy. Any other write is denied."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CellPlan) -> None:
         self._plan, self._mirror = plan, Mirror(plan)
 
     def is_harmless(self, call: HeldCall) -> bool:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from autoprec.diagnosis.trial import Trial
 from autoprec.hardware.support import fp8_scalings
 from autoprec.process.executor import Executor
 from autoprec.recipes.recipe import Recipe
 from autoprec.search.study import BATCH, PendingTrial, Study
 from autoprec.search.tester import RecipeTester, ReferenceFailure, SeedFor
+from autoprec.trials.basic_tasks import Trial
 from autoprec.trials.plan import Plan
 from autoprec.verdict.judge import Verdict
 from autoprec.verdict.learning import has_converged, learns

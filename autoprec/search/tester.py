@@ -10,13 +10,14 @@ from typing import Any
 
 from autoprec.diagnosis.beyond_precision import only_in_this_run
 from autoprec.diagnosis.device_asserts import FindAssert
-from autoprec.diagnosis.trial import Trial, unexplained
+from autoprec.diagnosis.run_diagnoser import unexplained
 from autoprec.jobs.results import Evidence, Performance
 from autoprec.process.executor import Executor, accident_in_fp32
 from autoprec.process.messages import AccidentError
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
+from autoprec.trials.basic_tasks import Trial
 from autoprec.trials.plan import Control, Plan
 from autoprec.verdict.findings import Diagnosis, Finding
 from autoprec.verdict.judge import Doubt, Rules, Verdict, judge

@@ -25,6 +25,7 @@ from autoprec.process.executor import (
 )
 from autoprec.search import outcome
 from autoprec.search.folder import Folder, claim, differences
+from autoprec.search.result_notes import all_notes, main_notes
 from autoprec.search.rows import rows
 from autoprec.search.search import Search
 from autoprec.search.shown import seeds_of, what_was_shown
@@ -132,7 +133,7 @@ def _result(search: Search, model: str, folder: Folder, *, finished: bool) -> Tu
 
     if executor.hardware.kind == "cpu" and executor.hardware.warnings:
         summary = f"This answer is for the CPU. {executor.hardware.warnings[0]} {summary}"
-    notes = outcome.notes(search)
+    notes: tuple[str, ...] = ()
     if executor.script and (variables := hidden(executor.script.command)[1]):
         notes += (
             "The baseline leaves out the command's secrets. For `run` and `check`, set "
@@ -156,7 +157,8 @@ def _result(search: Search, model: str, folder: Folder, *, finished: bool) -> Tu
         options=executor.method,
         candidates=rows(search),
         findings=search.findings,
-        notes=notes,
+        notes=(*all_notes(search), *notes),
+        main_notes=(*main_notes(search), *notes),
         trials=tuple(t.replace(speedup=speedups.get(t.recipe.variant)) for t in trials),
         curves=_curves(search),
     )

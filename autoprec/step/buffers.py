@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.internals import buffer_slots
 
 
 class _Saved(NamedTuple):
@@ -26,7 +27,7 @@ class _Saved(NamedTuple):
             self.buffer.data.copy_(self.copy)
         else:
             self.buffer.data = self.copy.clone()
-        self.module._buffers[self.name] = self.buffer
+        buffer_slots(self.module)[self.name] = self.buffer
 
 
 class BufferSnapshot:
@@ -38,7 +39,9 @@ class BufferSnapshot:
     def take(self) -> None:
         earlier = {_kind(saved.module, saved.name, saved.copy): saved.copy for saved in self._saved}
         # A TorchScript module's `_buffers` has only part of a dict's methods.
-        self._slots = {m: dict(m._buffers.items()) for m in self._names if len(m._buffers)}
+        self._slots = {
+            m: dict(buffer_slots(m).items()) for m in self._names if len(buffer_slots(m))
+        }
         self._saved = []
         for module, buffers in self._slots.items():
             for name, buffer in buffers.items():
@@ -52,7 +55,7 @@ class BufferSnapshot:
         """All of them. That is sound only if the modules' plain attributes are restored too."""
         for module, buffers in self._slots.items():
             for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+                buffer_slots(module)[name] = buffer
         for saved in self._saved:
             saved.restore()
 

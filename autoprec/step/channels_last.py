@@ -1,6 +1,6 @@
 """Storing the weights of convolutions with their channels innermost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.step.own_form import own_strides
+from autoprec.torch_compat.internals import state_dict_hooks
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -33,13 +34,12 @@ def is_channels_last(weight: Tensor) -> bool:
     return weight.stride() == wanted.stride()
 
 
-def save_in_own_layout(optimizer: Optimizer, weights_of_masters: Mapping[Tensor, Tensor]) -> None:
+def save_in_own_layout(optimizer: Optimizer) -> None:
     """A fused optimizer would scramble channels-last state, on resuming without the recipe."""
-    for master, weight in weights_of_masters.items():
-        if weight in own_strides:
-            own_strides[master] = own_strides[weight]
-    hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
-    if hooks is not None and _to_own_layout not in hooks.values():
+    if (
+        isinstance(optimizer, Optimizer)
+        and _to_own_layout not in state_dict_hooks(optimizer).values()
+    ):
         optimizer.register_state_dict_post_hook(_to_own_layout)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -11,7 +10,14 @@ import torch
 from torch import nn
 
 from autoprec.step.own_form import scope
-from autoprec.torch_compat.compiler import is_in_compiled_code, is_observed, not_a_frame
+from autoprec.torch_compat.compiler import (
+    call_eagerly,
+    compiled_call_of,
+    heed_late_hooks,
+    is_in_compiled_code,
+    is_observed,
+    not_a_frame,
+)
 
 _stance: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -28,14 +34,14 @@ def entry_points(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def compiled_call(module: nn.Module) -> Callable[..., Any]:
-    """For the module's `_compiled_call_impl`. After `module.compile()`, it keeps those options."""
+    """For the module's compiled call. After `module.compile()`, it keeps those options."""
     not_a_frame(_call)
-    return partial(_call, module, module._compiled_call_impl)
+    return partial(_call, module, compiled_call_of(module))
 
 
 def own_compiled_call(module: nn.Module) -> Callable[..., Any] | None:
-    """The module's `_compiled_call_impl` as it would be under no recipe."""
-    call: Any = module._compiled_call_impl
+    """The module's compiled call as it would be under no recipe."""
+    call: Any = compiled_call_of(module)
     own: Callable[..., Any] | None = call.args[1] if getattr(call, "func", None) is _call else call
     return own
 
@@ -58,7 +64,7 @@ def _is_container(module: nn.Module) -> bool:
 
 def _call(module: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     if is_in_compiled_code() or is_observed() or (scope.left_alone and own is None):
-        return module._call_impl(*args, **kwargs)
+        return call_eagerly(module, *args, **kwargs)
     kind: type = type(module)
     with _stance():
         return (own or partial(_compiled(kind), module))(*args, **kwargs)
@@ -69,10 +75,9 @@ def _compiled(kind: type) -> Callable[..., Any]:
     """`module.compile()` would skip the frames of torch's own layers, such as a Sequential."""
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return module._call_impl(*args, **kwargs)
+        return call_eagerly(module, *args, **kwargs)
 
-    # Otherwise a hook that is added after the first call is never called.
-    import_module("torch._dynamo").config.skip_nnmodule_hook_guards = False
+    heed_late_hooks()
     # Dynamo gives up on a code object after a few variants, so each class gets its own.
     code = call.__code__.replace(co_name=f"call_{kind.__name__}")
     return torch.compile(FunctionType(code, globals()))

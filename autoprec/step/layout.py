@@ -1,15 +1,14 @@
 """How each weight is stored, and which modules run in fp32, in fp8 or compiled."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from autoprec.core.errors import AutoprecError, suggestion
-from autoprec.emulation.tf32 import tf32_allowed
 from autoprec.recipes.fp8_settings import Fp8
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
@@ -22,18 +21,37 @@ from autoprec.step.own_form import (
     own_dtype,
     scope,
     store_as,
+    swapped,
 )
 from autoprec.tensors.batches import TRAINING_FLOATS, cast_floats, tensors_in
 from autoprec.tensors.containers import map_leaves
-from autoprec.torch_compat.compiler import backward_without_autocast
-from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_matmuls
+from autoprec.torch_compat.compiler import (
+    COMPILED_CALL,
+    backward_without_autocast,
+    compiled_call_of,
+)
+from autoprec.torch_compat.internals import without_fast_path
+from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_allowed, tf32_matmuls
 
 # These take half inputs with fp32 weights by themselves, so they need no casts around them.
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
+class Reach(NamedTuple):
+    """The tensors that a recipe may change."""
+
+    covered: set[Tensor]
+    roundable: set[Tensor]
+    """With half weights, these compute in half."""
+    trained: set[Tensor]
+
+
 class Layout:
-    """The model's half of a recipe. It can be installed before there is an optimizer."""
+    """The model's half of a recipe. It can be installed before there is an optimizer.
+
+    In fp16-master the model's trained weights stay in fp32, and each pass gets fp16 copies. So
+    clipping, moving averages and checkpoints all see fp32.
+    """
 
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self.mode = recipe.precision
@@ -48,8 +66,13 @@ class Layout:
         if recipe.fp8:
             spared = self._kept | self._modules_named(recipe.fp8.skip, "fp8.skip")
             self.fp8_layers = fp8_layers(model, recipe.fp8, spared)
-        self.originals: dict[Tensor, Tensor] = {}
-        """In fp16-master, each weight as it was before rounding, until the optimizer takes it."""
+        self._spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
+        self._covered, roundable, trained = self._reach()
+        floats = {tensor for tensor in roundable - self._spared if tensor.dtype in TRAINING_FLOATS}
+        self._in_half = floats if self.mode.half_weights else set()
+        self.masters = self._in_half & trained if self.mode.master_weights else set()
+        self._copies: dict[Tensor, Tensor] = {}
+        self._holding = ExitStack()
 
     def under(self, recipe: Recipe) -> "Layout":
         """The same kind of layout for the same model, under another recipe."""
@@ -59,10 +82,8 @@ class Layout:
         """Cast the weights and wrap the fp32 modules, in place. `state_dict` keys stay the same."""
         self._turn_tf32_on()
         if self._recipe.channels_last:
-            to_channels_last(self._reordered())
+            to_channels_last(w for w in convolution_weights(self.model) if w in self._covered)
         for tensor, dtype in self._casts():
-            if self.mode.master_weights and tensor.requires_grad:
-                self.originals[tensor] = tensor.data
             store_as(tensor, dtype)
         self._wrap_calls(setattr)
         for module in self.model.modules():
@@ -90,14 +111,38 @@ class Layout:
             yield
 
     @contextmanager
-    def autocast(self) -> Iterator[None]:
+    def training(self) -> Iterator[None]:
         """The context for a forward pass of training."""
+        with self._holding, self.autocast():
+            self.hold_copies()
+            yield
+
+    def hold_copies(self) -> None:
+        """Until `training` ends or a backward pass begins, the masters' copies are in the model."""
+        self._holding.close()
+        if self.masters:
+            self.drop_copies()
+            copies = self._holding.enter_context(self.rounded(self.model))
+            self._copies = copies if torch.is_grad_enabled() else {}
+
+    def drop_copies(self) -> None:
+        self._copies = {}
+
+    def rounded(self, module: nn.Module) -> AbstractContextManager[dict[Tensor, Tensor]]:
+        """For one block, the module holds half copies of its master weights."""
+        return swapped(module, lambda w: w.to(self.storage_dtype) if w in self.masters else w)
+
+    def backward_pass(self) -> AbstractContextManager[object]:
+        """Activation checkpointing calls modules again, and they need the same copies."""
+        self._holding.close()
+        copies = self._copies
+        return swapped(self.model, lambda w: copies.get(w, w)) if copies else nullcontext()
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.mode.half:
-                # The fused inference path skips submodules, and with them the casts around them.
-                fast_path = torch.backends.mha.get_fastpath_enabled()
-                stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
-                torch.backends.mha.set_fastpath_enabled(False)
+                stack.enter_context(without_fast_path())
             if self.autocasts:
                 stack.enter_context(
                     torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches)
@@ -113,7 +158,7 @@ class Layout:
             if self.autocasts and any(weight.dtype == self.compute_dtype for weight in weights):
                 # A frozen half base beside fp32 adapters runs in no other way.
                 stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
-            elif any(own_dtype(weight) != weight.dtype for weight in weights):
+            elif self.masters or any(own_dtype(weight) != weight.dtype for weight in weights):
                 for module in entry_points(self.model):  # the batch may have been cast already
                     stack.enter_context(module.register_forward_pre_hook(_widen, with_kwargs=True))
             if self.mode is Mode.TF32:
@@ -129,22 +174,30 @@ class Layout:
         if self.mode is Mode.TF32:
             allow_tf32(matmul=True, convolution=True)
 
-    def _reordered(self) -> list[Tensor]:
-        return convolution_weights(self.model)
+    def _reach(self) -> Reach:
+        tensors = {*self.model.parameters(), *self.model.buffers()}
+        return Reach(tensors, tensors, {w for w in self.model.parameters() if w.requires_grad})
 
     def _wrap_calls(self, replace: Callable[[Any, str, Any], None]) -> None:
         for module in self.model.modules():  # those of an earlier layout
             if is_wrapper(module.forward):
                 replace(module, "forward", _own_forward(module))
-            if (own := own_compiled_call(module)) is not module._compiled_call_impl:
-                replace(module, "_compiled_call_impl", own)
+            if (own := own_compiled_call(module)) is not compiled_call_of(module):
+                replace(module, COMPILED_CALL, own)
         for module in self._kept_needing_casts():
             replace(module, "forward", self._in_fp32(module.forward))
+        if self.autocasts and self._in_half:
+            for module in filter(is_norm_layer, self.model.modules()):
+                if not self._in_half.isdisjoint(module.parameters()):
+                    wrapper = partial(
+                        _forward_in_half, module.forward, self.device.type, self.storage_dtype
+                    )
+                    replace(module, "forward", update_wrapper(wrapper, module.forward, updated=()))
         if settings := self._recipe.fp8:
             for layer in self.fp8_layers:
                 replace(layer, "forward", in_fp8(layer, settings))
         for module in set(entry_points(self.model)) if self._recipe.compile else ():
-            replace(module, "_compiled_call_impl", compiled_call(module))
+            replace(module, COMPILED_CALL, compiled_call(module))
 
     def _modules_named(self, names: Iterable[str], key: str) -> set[nn.Module]:
         """With all that is inside them."""
@@ -180,22 +233,19 @@ class Layout:
         return iter(dict.fromkeys(search(self.model)) if self.mode.half else ())
 
     def _casts(self) -> list[tuple[Tensor, torch.dtype]]:
-        spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
-
         def dtype_for(tensor: Tensor) -> torch.dtype:
-            if tensor in spared:
+            if tensor in self._spared or tensor in self.masters:
                 return torch.float32
+            if tensor in self._in_half:
+                return self.storage_dtype
             # A frozen half-precision base, as under LoRA, would only be cast back by autocast.
-            frozen_matrix = (
-                isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim > 1
-            )
-            if frozen_matrix and tensor.dtype == self.compute_dtype:
-                return tensor.dtype
-            return self.storage_dtype
+            is_frozen_base = not tensor.requires_grad and tensor.ndim > 1
+            is_as_wanted = own_dtype(tensor) == tensor.dtype == self.compute_dtype
+            stays = is_as_wanted and (self.mode.half_optimizer or is_frozen_base)
+            return tensor.dtype if stays else torch.float32
 
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        wanted = ((t, dtype_for(t)) for t in tensors if t.dtype in TRAINING_FLOATS)
-        return [(tensor, dtype) for tensor, dtype in wanted if tensor.dtype != dtype]
+        tensors = (t for t in self._covered | self._spared if t.dtype in TRAINING_FLOATS)
+        return [(t, dtype) for t in tensors if (dtype := dtype_for(t)) != t.dtype]
 
     def _in_fp32(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         # Under autocast the output stays fp32: casting it back would bring an overflow back.
@@ -218,7 +268,7 @@ def _forward_in_fp32(
     return output if output_dtype is None or scope.left_alone else _cast(output, output_dtype)
 
 
-def forward_in_half(
+def _forward_in_half(
     forward: Callable[..., Any], device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> Any:
     """For a layer with half weights that autocast would run in fp32."""
@@ -251,7 +301,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 def is_wrapper(forward: Any) -> bool:
     """Whether this is what a layout has put in place of a module's `forward`."""
-    return getattr(forward, "func", None) in (_forward_in_fp32, forward_in_half, forward_in_fp8)
+    return getattr(forward, "func", None) in (_forward_in_fp32, _forward_in_half, forward_in_fp8)
 
 
 def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -> list[nn.Linear]:

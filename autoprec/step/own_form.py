@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoprec.torch_compat.internals import buffer_slots, version_of, weight_slots
+
 
 class _Scope(threading.local):
     left_alone = False
@@ -71,30 +73,33 @@ def standing_aside() -> Iterator[None]:
 
 
 @contextmanager
-def swapped(model: nn.Module, copy_of: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def swapped(
+    model: nn.Module, copy_of: Callable[[Tensor], Tensor]
+) -> Iterator[dict[Tensor, Tensor]]:
     """For one block, the model's modules hold these copies. Gradients flow back through them."""
     slots = [
-        (module._parameters, name, weight)
+        (weight_slots(module), name, weight)
         for module in model.modules()
-        for name, weight in module._parameters.items()
+        for name, weight in weight_slots(module).items()
         if isinstance(weight, nn.Parameter) and not nn.parameter.is_lazy(weight)
     ]
     wants_gradients = torch.is_grad_enabled()
     # An inference tensor would have no version.
     with torch.inference_mode(False), torch.set_grad_enabled(wants_gradients):
-        copies = {weight: copy_of(weight) for weight in {weight for _, _, weight in slots}}
+        copies: dict[Tensor, Tensor] = {w: copy_of(w) for w in {w for _, _, w in slots}}
     slots = [slot for slot in slots if copies[slot[2]] is not slot[2]]
-    versions = {weight: copies[weight]._version for _, _, weight in slots}
+    versions = {weight: version_of(copies[weight]) for _, _, weight in slots}
     for weights, name, weight in slots:
-        weights[name] = copies[weight]  # type: ignore[assignment]
+        weights[name] = copies[weight]
     try:
-        yield
+        yield copies
     finally:
         for weights, name, weight in slots:
             weights[name] = weight
         for weight, version in versions.items():
-            if copies[weight]._version != version:  # as by load_state_dict, or a constraint
-                weight.data.copy_(copies[weight].detach())
+            if version_of(copies[weight]) != version:  # as by load_state_dict, or a constraint
+                new = copies[weight].detach()  # a master keeps the bits that its copy never had
+                weight.data.copy_(torch.where(weight.data.to(new.dtype) == new, weight.data, new))
 
 
 @contextmanager
@@ -103,16 +108,16 @@ def _whole_buffers(model: nn.Module) -> Iterator[None]:
     rounded = [
         (module, name, buffer.dtype)
         for module in model.modules()
-        for name, buffer in module._buffers.items()
+        for name, buffer in buffer_slots(module).items()
         if buffer is not None and is_rounded(buffer)
     ]
 
     def convert(wide: bool) -> None:
         with torch.inference_mode(False):
             for module, name, dtype in rounded:
-                buffer = module._buffers[name]
+                buffer = buffer_slots(module)[name]
                 if buffer is not None and buffer.is_inference():  # the call has replaced it
-                    buffer = module._buffers[name] = buffer.clone()
+                    buffer = buffer_slots(module)[name] = buffer.clone()
                 if buffer is not None and buffer.dtype in (dtype, torch.float32):
                     store_as(buffer, torch.float32 if wide else dtype)
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown, writing
-from autoprec.frontends.model_file.checkpoints import read_tensors
 from autoprec.recipes.recipe import Recipe, as_recipe
 from autoprec.tensors.batches import attribute_names
 from autoprec.tensors.random_state import RandomState
+from autoprec.tensors.tensor_files import read_tensors
 
 _FORMAT = 1
 _IGNORED = b"/step-*.pt"  # it holds the user's weights, and a batch of their data
@@ -76,10 +76,6 @@ class SavedStep:
             batch=content["batch"],
             random_state=RandomState.from_plain(content["random_state"]),
         )
-
-    def batch_like(self, example: Any) -> Any:
-        """The saved batch in the container types of one of the workload's own."""
-        return retyped(self.batch, example)
 
 
 def _keep_out_of_git(folder: Path) -> None:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from autoprec.recipes.loss_scaling import LossScale, next_loss_scale
+from autoprec.verdict.limits import collapse_point
 
 
 class Scaler:
@@ -53,5 +54,5 @@ def decide_step(scaler: Scaler | None, gradient_norm: float, loss: float | None)
         return StepOutcome.UPDATE
     if not (scaler and scaler.settings.dynamic):
         return StepOutcome.NON_FINITE_GRADIENTS
-    collapsed = scaler.scale < scaler.settings.collapse_point
+    collapsed = scaler.scale < collapse_point(scaler.settings)
     return StepOutcome.SCALE_COLLAPSED if collapsed else StepOutcome.OVERFLOW

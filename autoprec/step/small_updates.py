@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from autoprec.torch_compat.internals import step_hooks_run_once
+
 COMPENSATION = "compensation"
 """The key, in the optimizer's state, of what rounding has dropped from a weight."""
 
@@ -46,7 +48,7 @@ def step_in_fp32(
     """`call` is the optimizer's `step`. All ranks must give the same `seed`."""
     weights = [w for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
     generators = {d: torch.Generator(d).manual_seed(seed) for d in {w.device for w in weights}}
-    with _hooks_run_once(optimizer):
+    with step_hooks_run_once(optimizer):
         for part in _parts(optimizer, weights):
             # Not the weights themselves: a change of dtype would cut them off from DDP.
             stand_ins = {piece.weight: _stand_in(optimizer, piece) for piece in part}
@@ -150,18 +152,3 @@ def _stepping_only(optimizer: Optimizer, stand_ins: dict[Tensor, Tensor]) -> Ite
     finally:
         for group, weights in zip(optimizer.param_groups, own, strict=True):
             group["params"] = weights
-
-
-@contextmanager
-def _hooks_run_once(optimizer: Optimizer) -> Iterator[None]:
-    """Around the whole update, where they see the real weights."""
-    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    for hook in before.values():
-        hook(optimizer, (optimizer,), {})
-    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
-    try:
-        yield
-    finally:
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
-    for hook in after.values():
-        hook(optimizer, (optimizer,), {})

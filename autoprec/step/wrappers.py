@@ -1,18 +1,17 @@
 """What a model arrives with: wrappers, lazy weights, half weights."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from autoprec.core.errors import AutoprecError
+from autoprec.torch_compat.compiler import without_compile_wrapper
 
 HALF = {torch.float16, torch.bfloat16}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model without a `torch.compile` wrapper. Parallel wrappers are refused."""
-    model = dict(model.named_children()).get("_orig_mod", model)
+    model = without_compile_wrapper(model)
     for module in model.modules():
         kinds = {kind.__name__ for kind in type(module).__mro__}
         if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
@@ -26,18 +25,6 @@ def unwrap(model: nn.Module) -> nn.Module:
                 "model and wrap it after `autoprec.apply`"
             )
     return model
-
-
-def is_compiled(value: Any) -> bool:
-    """Whether a function, or any part of a model, went through `torch.compile`."""
-    if not isinstance(value, nn.Module):
-        return hasattr(value, "_torchdynamo_orig_callable")
-    return any(
-        getattr(module, "_compiled_call_impl", None) is not None
-        or "_orig_mod" in dict(module.named_children())
-        or is_compiled(module.forward)
-        for module in value.modules()
-    )
 
 
 def has_lazy_weights(model: nn.Module) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autoprec.tensors.containers import leaves
+from autoprec.torch_compat.internals import without_any_autocast
 
 # Sums of products: where half precision overflows, with either sign.
 PRODUCTS = frozenset(
@@ -60,7 +61,7 @@ def read_all(scalars: list[Tensor]) -> list[float]:
     if not scalars:
         return []
     device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), without_any_autocast():
         return torch.stack([scalar.to(device) for scalar in scalars]).float().tolist()
 
 

@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch._C._dynamo import eval_frame
 from torch._compile import _disable_dynamo
 from torch._functorch import config
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from autoprec.core.user_code import origin_of, source_line
-from autoprec.cost.counter import Counter
-from autoprec.verdict.runs import Compilation
+from autoprec.torch_compat.internals import dispatch_modes
+from autoprec.torch_compat.patching import Patches
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+COMPILED_CALL = "_compiled_call_impl"
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing Dynamo until the first call."""
-    disabled: Function = _disable_dynamo(function)  # type: ignore[assignment]
+    disabled: _Function = _disable_dynamo(function)  # type: ignore[assignment]
     return disabled
 
 
@@ -36,7 +39,7 @@ def is_observed() -> bool:
 def is_counted() -> bool:
     if torch.compiler.is_compiling():
         return False
-    return any(isinstance(mode, Counter) for mode in _get_current_dispatch_mode_stack())
+    return any(hasattr(mode, "counts_kernels") for mode in dispatch_modes())
 
 
 @contextmanager
@@ -56,18 +59,18 @@ def compiling_afresh(*, eager_draws: bool = False) -> Iterator[None]:
         yield
 
 
-def compilation() -> Compilation:
-    """Since `compiling_afresh`."""
+def compilation() -> dict[str, Any]:
+    """The fields of a `Compilation`, since `compiling_afresh`."""
     from torch._dynamo import utils
 
     stacks = (reversed(found.user_stack) for found in utils.graph_break_reasons)
     frames = (next((f for f in s if origin_of(f.filename) != "machinery"), None) for s in stacks)
     lines = (source_line(frame.filename, frame.lineno or 0) for frame in frames if frame)
-    return Compilation(
-        seconds=utils.calculate_time_spent()["total_wall_time"],
-        from_cache=not utils.counters["inductor"]["fxgraph_cache_miss"],
-        graph_breaks=tuple(dict.fromkeys(lines)),
-    )
+    return {
+        "seconds": utils.calculate_time_spent()["total_wall_time"],
+        "from_cache": not utils.counters["inductor"]["fxgraph_cache_miss"],
+        "graph_breaks": tuple(dict.fromkeys(lines)),
+    }
 
 
 def not_a_frame(function: Callable[..., Any], *, nor_its_calls: bool = False) -> None:
@@ -78,11 +81,40 @@ def not_a_frame(function: Callable[..., Any], *, nor_its_calls: bool = False) ->
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
-def trace_module_calls(stock_call: Callable[..., Any]) -> None:
+def trace_module_calls(patches: Patches, stock_call: Callable[..., Any]) -> None:
     """Dynamo goes straight to `forward` if `__call__` is what it was when Dynamo was imported."""
-    from torch._dynamo.variables import nn_module
+    patches.set("torch._dynamo.variables.nn_module:unpatched_nn_module_call", stock_call)
 
-    nn_module.unpatched_nn_module_call = stock_call  # type: ignore[attr-defined]
+
+def heed_late_hooks() -> None:
+    """Otherwise a hook that is added after a compiled module's first call is never called."""
+    import_module("torch._dynamo").config.skip_nnmodule_hook_guards = False
+
+
+def call_eagerly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """With its hooks, and without its compiled call."""
+    return module._call_impl(*args, **kwargs)
+
+
+def compiled_call_of(module: nn.Module) -> Any:
+    """What `module.compile()` sets, or None."""
+    return getattr(module, COMPILED_CALL)
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    return dict(module.named_children()).get("_orig_mod", module)
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether a function, or any part of a model, went through `torch.compile`."""
+    if not isinstance(value, nn.Module):
+        return hasattr(value, "_torchdynamo_orig_callable")
+    return any(
+        compiled_call_of(module) is not None
+        or without_compile_wrapper(module) is not module
+        or is_compiled(module.forward)
+        for module in value.modules()
+    )
 
 
 def backward_without_autocast() -> AbstractContextManager[Any]:

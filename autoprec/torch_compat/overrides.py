@@ -90,3 +90,16 @@ def _remove(override: Override) -> None:
     _slots[place].kernels.remove(override.kernel)
     if not _slots[place].kernels:
         _slots.pop(place).close()
+
+
+def registered_ops(key: str) -> set[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def key_of(device_type: str) -> str:
+    return str(torch._C._dispatch_key_for_device(device_type))
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", key))

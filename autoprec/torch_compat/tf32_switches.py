@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from autoprec.emulation.tf32 import tf32_allowed
+Tf32Switch = Literal["matmul", "conv", "rnn"]
+
+
+def tf32_allowed(switch: Tf32Switch) -> bool:
+    # The `allow_tf32` switches write to this setting too. Unlike them, it never raises when read.
+    return bool(torch._C._get_fp32_precision_getter("cuda", switch) == "tf32")
 
 
 def allow_tf32(*, matmul: bool, convolution: bool) -> None:

@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoprec.tensors.ops import computes_values, op_name
+from autoprec.torch_compat.internals import OpOverload, TorchDispatchMode
 from autoprec.tracing.module_stack import ModuleStack
 
 _Self = TypeVar("_Self", bound="Observer")
@@ -17,7 +16,7 @@ _Self = TypeVar("_Self", bound="Observer")
 
 @cache
 def _name_if_it_computes(op: Any) -> str | None:
-    return op_name(op) if isinstance(op, torch._ops.OpOverload) and computes_values(op) else None
+    return op_name(op) if isinstance(op, OpOverload) and computes_values(op) else None
 
 
 class Observer(TorchDispatchMode):

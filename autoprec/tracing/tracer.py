@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autoprec.core.user_code import calling_line
 from autoprec.tensors.ops import extremes, read_all, sample_of, tensors_of
+from autoprec.torch_compat.internals import next_node_number, node_number, running_node
 from autoprec.tracing.observer import Observer
 
 SAMPLE_SIZE = 2048
@@ -84,7 +85,7 @@ class Tracer(Observer):
 
     def backward_of(self, node: Any) -> Op:
         """For an autograd node that raised by itself, and not in an op."""
-        return self._op("", node, self._places_of_nodes.get(node._sequence_nr()), (), {})
+        return self._op("", node, self._places_of_nodes.get(node_number(node)), (), {})
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
@@ -98,7 +99,7 @@ class Tracer(Observer):
         self._extremes.clear()
 
     def observe(self, name: str | None, run: Any, args: Any, kwargs: Any) -> Any:
-        node = torch._C._current_autograd_node()
+        node = running_node()
         place = self._place(node)
         op = self._op(name or "", node, place, args, kwargs)
         try:
@@ -153,10 +154,10 @@ class Tracer(Observer):
     def _place(self, node: Any) -> _Place:
         # A checkpointed block runs forward again inside backward, with gradients on.
         if node is not None and not torch.is_grad_enabled():
-            return self._places_of_nodes.get(node._sequence_nr()) or _Place(None, None)
+            return self._places_of_nodes.get(node_number(node)) or _Place(None, None)
         place = _Place(self.modules.current, calling_line())
         # Autograd numbers an op's backward node just before the op arrives here.
-        self._places_of_nodes.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
+        self._places_of_nodes.setdefault(next_node_number() - 1, place)
         return place
 
 

@@ -95,7 +95,7 @@ class MovementTracker:
 
     def _tensors(self) -> dict[str, Tensor]:
         """Frozen weights and buffers too, since a moving average lives in those."""
-        tensors = {name: self._updater.updated(w) for name, w in self._model.named_parameters()}
+        tensors = dict[str, Tensor](self._model.named_parameters())
         for name, weight in list(tensors.items()):
             if (dropped := self._updater.state_of(weight).get(COMPENSATION)) is not None:
                 tensors[name] = weight.detach().float() + dropped

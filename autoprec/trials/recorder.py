@@ -14,7 +14,7 @@ for each update:
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,27 +30,22 @@ from autoprec.core.user_code import (
 )
 from autoprec.step.precision import Precision
 from autoprec.step.scaler import StepOutcome
-from autoprec.torch_compat.compiler import compilation, compiling_afresh
+from autoprec.torch_compat.compiler import compilation
 from autoprec.tracing.ranges import RangeWatcher
 from autoprec.tracing.survey import output_ranges
 from autoprec.trials.health import Health
 from autoprec.trials.model_state import ModelState
 from autoprec.trials.plan import Plan
 from autoprec.trials.replayable import ReplayableStep
-from autoprec.verdict.findings import Fault, FaultKind, Phase
+from autoprec.verdict.findings import Diagnosis, Fault, FaultKind, Phase
 from autoprec.verdict.growth import PeakHistory, Peaks
 from autoprec.verdict.learning import loss_exploded
 from autoprec.verdict.limits import LIMITS
-from autoprec.verdict.runs import Run
+from autoprec.verdict.runs import Compilation, Run
 
 
 class RunStopped(Exception):
     """The run has shown all that it can. `RunRecorder.recording` catches it."""
-
-
-def compiling_for(plan: Plan) -> AbstractContextManager[None]:
-    """Around a run. In a paired one, compiled dropout must draw the reference's masks."""
-    return compiling_afresh(eager_draws=not plan.soak) if plan.recipe.compile else nullcontext()
 
 
 class RunRecorder:
@@ -60,8 +55,9 @@ class RunRecorder:
         self,
         precision: Precision,
         plan: Plan,
-        after_first_update: Callable[[Precision], None] = lambda precision: None,
+        after_first_update: Callable[[Precision], Diagnosis | None] = lambda precision: None,
     ) -> None:
+        """`after_first_update` looks for a fault that later steps would hide."""
         self.precision, self.plan = precision, plan
         self.step_number = 0
         self.fault: Fault | None = None
@@ -73,6 +69,7 @@ class RunRecorder:
         self.health = Health(precision.model)
         self.first_gradient_norm: float | None = None
         self.poisoned_buffers: list[str] = []
+        self.early_diagnosis: Diagnosis | None = None
         self._after_first_update = after_first_update
         self._format = plan.recipe.precision.compute
         self.follow_model()
@@ -110,7 +107,7 @@ class RunRecorder:
 
     def note_compilation(self) -> None:
         if self.plan.recipe.compile:
-            self.note(compilation=compilation())
+            self.note(compilation=Compilation(**compilation()))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -194,7 +191,7 @@ class RunRecorder:
         with calling("the optimizer's step()"):
             yield
         if self.precision.updater.updates == 1:
-            self._after_first_update(self.precision)
+            self.early_diagnosis = self.early_diagnosis or self._after_first_update(self.precision)
 
     def end_step(self, loss: float | None = None) -> None:
         """`loss` is the step's, where that is not simply the mean of its passes'."""

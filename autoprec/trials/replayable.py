@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.core.user_code import calling
-from autoprec.emulation.tf32 import tf32_allowed
 from autoprec.recipes.recipe import Recipe
 from autoprec.step.layout import Layout
 from autoprec.step.precision import Precision
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat.autocast_blocks import autocast_ignored
-from autoprec.torch_compat.tf32_switches import allow_tf32
+from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_allowed
 
 
 class StepKind(Enum):

@@ -143,7 +143,9 @@ class _Test:
 
 def gradients_of(step: ReplayableStep, layout: Layout | None, scale: float) -> Gradients | None:
     """At their true size, on the host. None unless all are finite."""
-    backward(step, step.forward(step.prepare(), layout).float() * scale)
+    loss = step.forward(step.prepare(), layout)
+    with (layout or step.precision.layout).backward_pass():
+        backward(step, loss.float() * scale)
     found = {}
     for name, weight in step.precision.model.named_parameters():
         if weight.grad is not None:
@@ -187,7 +189,7 @@ def _sizes(precision: Precision, true: Gradients, norms: dict[str, float]) -> No
 def _floors(precision: Precision, true: Gradients) -> dict[str, float]:
     """The norm under which a gradient hardly moves its weights, in fp32 either."""
     updater = precision.updater
-    names = {updater.updated(weight): name for name, weight in precision.model.named_parameters()}
+    names = {weight: name for name, weight in precision.model.named_parameters()}
     floors = dict.fromkeys(true, 0.0)
     for optimizer, group in ((o, g) for o in updater.optimizers for g in o.param_groups):
         members = [names[p] for p in group["params"] if names.get(p) in true]

@@ -19,7 +19,7 @@ from autoprec.verdict.judge import judge
 from autoprec.verdict.learning import ruinous
 from autoprec.verdict.limits import LIMITS
 from autoprec.verdict.measures import Measure, Pair, on_same_weights
-from autoprec.verdict.runs import Distance, Run
+from autoprec.verdict.runs import Distance
 
 _NEAR_ZERO = 1e-3  # exactly zero would make 0/0 of a normalisation
 
@@ -64,7 +64,7 @@ class Validator:
             for steps in validations:
                 self._loss(steps, None)
 
-    def compare_same_step(self, reference: Run, steps: Sequence[ReplayableStep] = ()) -> None:
+    def compare_same_step(self, steps: Sequence[ReplayableStep] = ()) -> None:
         """Compare the gradients, by default of the latest steps, and stop if there is no hope."""
         recorder, plan = self._recorder, self._recorder.plan
         steps = steps or recorder.recent_steps
@@ -76,8 +76,8 @@ class Validator:
                 recorder.note(same_steps=(*recorder.run.same_steps, found))
         except (UserCodeError, torch.OutOfMemoryError) as error:  # no fault of the recipe
             recorder.note(same_step_error=str(error).partition("\n")[0])
-        if plan.prune and recorder.step_number < plan.steps:
-            verdict = judge(Pair(recorder.run, reference, plan.controls), plan.rules)
+        if plan.reference and plan.prune and recorder.step_number < plan.steps:
+            verdict = judge(Pair(recorder.run, plan.reference, plan.controls), plan.rules)
             if verdict.misses and verdict.controls_wanted <= len(plan.controls):
                 raise RunStopped
 

@@ -8,6 +8,7 @@ held-out half. Those figures are from emulated arithmetic. The two numbers that 
 from dataclasses import dataclass
 
 from autoprec.core.records import Record
+from autoprec.recipes.loss_scaling import LossScale
 
 
 class Tolerances(Record):
@@ -160,3 +161,8 @@ class Limits:
 
 
 LIMITS = Limits()
+
+
+def collapse_point(scaling: LossScale) -> float:
+    """Below this, a dynamic scale shrinks gradients instead of protecting them."""
+    return min(1.0, scaling.init * LIMITS.scale_kept)

@@ -129,6 +129,8 @@ class Run(Record):
     caveats: tuple[str, ...] = ()
     """What a script kept the run from testing, which no pass may leave unsaid."""
     remarks: tuple[str, ...] = ()
+    sandbox_notes: tuple[str, ...] = ()
+    """Those among them that say what was denied."""
     compilation: Compilation | None = None
     fault: Fault | None = None
     diagnosis: Diagnosis | None = None

@@ -114,7 +114,7 @@ def test_the_ranges_lie_around_the_estimates():
 @pytest.mark.parametrize("live", [Size(GIB, 100), Size(GIB)])
 def test_the_largest_batch_is_capped(live):
     found = estimate(census_of(live=(live,)), T4)
-    assert (found.largest_batch, found.batch_is_capped) == (BATCH_CAP, True)
+    assert found.largest_batch == BATCH_CAP
 
 
 def test_the_largest_batch_fits_and_the_next_does_not():
@@ -123,7 +123,7 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     found = estimate(counts, T4)
     assert (found.fits, found.memory_bytes) == (True, 8 * GIB)
     assert 80 < found.largest_batch < 110
-    assert not found.batch_is_capped
+    assert found.largest_batch < BATCH_CAP
     assert estimate(counts.at_batch_size(found.largest_batch), T4).fits
     assert not estimate(counts.at_batch_size(found.largest_batch + 1), T4).fits
 

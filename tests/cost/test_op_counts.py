@@ -247,7 +247,7 @@ def test_a_module_kept_in_fp32_lowers_the_share():
 @pytest.mark.usefixtures("restored_switches")
 @pytest.mark.filterwarnings("ignore:TF32 matmuls are now off")
 def test_tf32_follows_the_card_and_torchs_switches(card, matmul, convolution, share, monkeypatch):
-    monkeypatch.setattr("autoprec.step.precision.allow_tf32", lambda **_: None)
+    monkeypatch.setattr("autoprec.step.applied.allow_tf32", lambda **_: None)
     allow_tf32(matmul=matmul, convolution=convolution)
     model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(4, 4))
     assert count(model, torch.randn(2, 4, 4), tf32=card).reduced_share == pytest.approx(share)
@@ -306,7 +306,7 @@ def test_only_a_loss_scaler_makes_the_host_wait(mode, waits):
         ("fp32", SGD, 4 + 4),
         ("fp32", torch.optim.Adam, 4 + 4 + 8 + 4),  # two moments, and foreach's denominator
         ("bf16-true", torch.optim.Adam, 2 + 2 + 4 + 2),
-        ("fp16-master", torch.optim.Adam, 2 + 4 + 4 + 8 + 4),
+        ("fp16-master", torch.optim.Adam, 4 + 4 + 8 + 4),  # the half copy is gone by the update
     ],
 )
 def test_memory_of_weights(mode, optimizer, bytes_per_weight):

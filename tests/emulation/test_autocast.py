@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from autoprec.emulation.autocast import cuda_rules, registered_ops
+from autoprec.emulation.autocast import cuda_rules
 from autoprec.emulation.numerics import cuda_numerics
+from autoprec.torch_compat.overrides import registered_ops
 from tests.emulation import oracle
 
 MACROS = {

@@ -238,7 +238,7 @@ def test_a_library_imported_later_is_patched(tmp_path, monkeypatch):
     (tmp_path / "imported_later.py").write_text("device = 'cuda'")
     monkeypatch.syspath_prepend(tmp_path)
     with Patches() as patches:
-        patches.once_imported("imported_later", lambda found: patches.set(found, "device", "cpu"))
+        patches.set("imported_later:device", "cpu")
         library = importlib.import_module("imported_later")
         assert library.device == "cpu"
     assert sys.modules.pop("imported_later").device == "cuda"

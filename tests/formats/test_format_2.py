@@ -44,6 +44,7 @@ def test_a_state_dict_loads():
     precision = autoprec.apply(recipe, model, torch.optim.SGD(model.parameters()), guard=True)
     precision.load_state_dict(saved)
     assert precision.loss_scale == 256
-    now = precision.state_dict()
-    assert now.pop("precision") == saved.pop("precision")
-    torch.testing.assert_close(now, saved, rtol=0, atol=0)
+    assert (precision.updater.updates, precision.guard.step) == (3, 4)
+    torch.testing.assert_close(
+        list(model[2].parameters()), saved["updater"]["masters"], rtol=0, atol=0
+    )

@@ -103,6 +103,8 @@ def plain_loop(recipe, model=None, **options):
         if loss is not None:
             precision.backward(loss)
             precision.step()
+        else:
+            model.scheduler.step()
     return model
 
 
@@ -131,12 +133,11 @@ def test_accumulation(mode):
 
 
 @pytest.mark.parametrize("factor", [1e9, None], ids=["overflow", "step returns None"])
-def test_a_skipped_step_holds_the_scheduler(factor):
+def test_a_skipped_step_advances_the_scheduler(factor):
     recipe, factors = Recipe(precision="fp16-mixed", **EVERY_FIELD), {2: factor, 9: factor}
     model = fit(recipe, Classifier(factors=factors))
     assert_same(model, plain_loop(recipe, Classifier(factors=factors)))
-    assert model.scheduler.last_epoch == 8
-    assert model.trainer.lr_scheduler_configs[0].frequency == 1
+    assert model.scheduler.last_epoch == 10
 
 
 @pytest.mark.parametrize("mode", ["fp16-mixed", "fp16-master", "bf16-true"])
@@ -206,7 +207,7 @@ def test_the_guard_keeps_a_nan_from_the_weights(tmp_path):
     with pytest.warns(GuardWarning, match="step 4: the loss is nan"):
         model = fit("bf16-mixed", Classifier(factors={3: torch.nan}), guard=Guard(folder=tmp_path))
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
-    assert model.net[1].num_batches_tracked == model.scheduler.last_epoch == 9
+    assert (model.net[1].num_batches_tracked, model.scheduler.last_epoch) == (9, 10)
     assert torch.equal(torch.load(tmp_path / "step-4.pt")["batch"][0], IMAGES[3])
 
 

@@ -138,7 +138,7 @@ def test_accumulation_with_a_skipped_step(mode):
     recipe, factors = Recipe(precision=mode, **EVERY_FIELD), {3: 1e9}
     trainer = trainer_for(recipe, factors=factors, gradient_accumulation_steps=2)
     assert_trains_as(trainer, plain_loop(recipe, accumulate=2, factors=factors))
-    assert trainer.lr_scheduler.last_epoch == 4
+    assert trainer.lr_scheduler.last_epoch == 5
 
 
 @pytest.mark.parametrize("mode", ["fp16-mixed", "bf16-mixed", "fp16-master"])
@@ -216,7 +216,7 @@ def test_evaluation_and_generation_run_as_written(mode):
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     generated, wanted = (m.generate(TOKENS[:4], **options).logits[0] for m in (model, plain))
     torch.testing.assert_close(generated, wanted, atol=1e-6, rtol=0)
-    assert model.lm_head.weight.dtype == getattr(torch, Mode(mode).weights.dtype)
+    assert model.lm_head.weight.dtype == (torch.bfloat16 if mode == "bf16-true" else torch.float32)
 
 
 def test_a_teacher_in_the_training_step_is_reduced():

@@ -104,7 +104,7 @@ def test_a_baseline_comes_back_as_it_was_saved(path, recipe, words):
 @example(Recipe(keep_fp32=HOSTILE))
 def test_a_recipe_copied_out_of_a_baseline_is_the_same_recipe(path, recipe):
     save_baseline(BASELINE.replace(recipe=recipe), path)
-    block = re.search(r"(?ms)^recipe:\n(.*?)^reference:", path.read_text("utf-8"))[1]
+    block = re.search(r"(?ms)^recipe:\n(.*?)^changes:", path.read_text("utf-8"))[1]
     path.write_text(block, "utf-8")
     assert load_recipe(path) == recipe
 

@@ -1,18 +1,18 @@
 import gc
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import autoprec
+from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.frontends.model_file.loading import import_workload
-from autoprec.frontends.model_file.loop import run_plan
 from autoprec.frontends.model_file.resolved import ResolvedWorkload
 from autoprec.jobs.options import Method
 from autoprec.torch_compat.tf32_switches import allow_tf32
-from autoprec.trials.context import WorkerContext
+from autoprec.trials.basic_tasks import Inspect
 from autoprec.trials.plan import Plan
-from autoprec.trials.profile import Inspect
 from autoprec.trials.setup import Setup
 
 
@@ -47,7 +47,7 @@ class Trials:
     """What a worker does with a model file, in this process."""
 
     def __init__(self, path, method):
-        self.context = WorkerContext(Setup(model_path=str(path), method=method, device="cpu"))
+        self.context = ModelFileContext(Setup(model_path=str(path), method=method, device="cpu"))
 
     @property
     def notes(self):
@@ -56,9 +56,14 @@ class Trials:
     def run(self, precision="fp32", seed=0):
         recipe = autoprec.Recipe(precision=precision)
         plan = Plan(recipe=recipe, seed=seed, steps=self.context.method.steps)
-        with run_plan(self.context, plan) as loop:
-            self.model = loop.built.precision.model
-            return loop.recorder.run
+        build = self.context.build
+
+        def keeping_the_model(*args, **kwargs):
+            self.model = (built := build(*args, **kwargs)).precision.model
+            return built
+
+        with patch.object(self.context, "build", keeping_the_model):
+            return self.context.train(plan)
 
 
 @pytest.fixture

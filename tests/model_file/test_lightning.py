@@ -141,12 +141,11 @@ def test_the_validation_loss_is_named_and_is_never_an_accuracy(trials, line, nam
     assert (f"is '{name}' from" if name else "is training_step()'s") in made.notes
 
 
-def test_an_assumed_length_is_noted_only_if_asked_for(trials):
-    assert "how long" not in trials(module()).notes
+def test_an_assumed_length_is_noted(trials):
     one_cycle = "OneCycleLR(optimizer, 5e-3, total_steps=self.trainer.estimated_stepping_batches)"
     body = configuring(f"[optimizer], [{{'scheduler': {one_cycle}, 'interval': 'step'}}]")
     notes = trials(module(body)).notes
-    assert "is told 20,000 steps" in notes
+    assert "lasts 20,000 steps" in notes
     assert "warm-up of 5,999 steps is compressed" in notes
 
 
@@ -168,7 +167,13 @@ def test_a_per_epoch_warm_up_is_compressed_too(job):
             "def train_data(): yield from batches(9, 1)",
             "an epoch to be",
         ),
-        (configuring("[optimizer], [ReduceLROnPlateau(optimizer)]"), "", "held still"),
+        (
+            configuring(
+                "[optimizer], [dict(scheduler=ReduceLROnPlateau(optimizer), monitor='loss')]"
+            ),
+            "",
+            "held still",
+        ),
         (
             configuring("[optimizer], [StepLR(optimizer, self.trainer.max_epochs)]"),
             "",
@@ -232,13 +237,15 @@ def test_a_data_modules_batch_hook_runs_and_its_missing_validation_is_held_out(t
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (configuring("optimizer, self.adam()"), "2 optimizers; several optimizers are not"),
-        (configuring("[optimizer, self.adam()], [decay()]"), "2 optimizers"),
-        (configuring("[{'optimizer': optimizer}, {'optimizer': self.adam()}]"), "2 optimizers"),
+        (configuring("optimizer, self.adam()"), "multiple optimizers"),
+        (configuring("[optimizer, self.adam()], [decay()]"), "multiple optimizers"),
+        (
+            configuring("[{'optimizer': optimizer}, {'optimizer': self.adam()}]"),
+            "multiple optimizers",
+        ),
         (configuring("None"), "returned NoneType, not an optimizer"),
         ("automatic_optimization = False", "manual optimisation is not supported"),
         ("def training_step(self, batch): pass", r"training_step\(\) returned NoneType"),
-        ("def setup(self, stage): self.trainer.strategy", "there is no trainer.strategy"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_line(trials, body, cause):

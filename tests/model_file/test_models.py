@@ -3,7 +3,7 @@ import torch
 
 import autoprec
 from autoprec.core.errors import AutoprecError
-from autoprec.trials.profile import Inspect
+from autoprec.trials.basic_tasks import Inspect
 from autoprec.verdict.judge import Rules, judge
 from autoprec.verdict.measures import Pair
 

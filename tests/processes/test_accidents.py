@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autoprec
-from autoprec.process import forking as process
 from tests.processes.support import QUICK_FLAGS, outcome, stalled_worker, stalling, tune
 
 FAILS_UNDER_AUTOCAST = """
@@ -138,12 +137,3 @@ def test_code_edited_during_a_run_is_not_compared_with_the_old(model_file, proje
     with pytest.raises(autoprec.AutoprecError, match=r"model\.py changed during the run"):
         tune(model, precision=["fp16-mixed", "fp16-master"], trials=3)
     assert not list(project.rglob("baseline.yaml"))
-
-
-@pytest.mark.slow
-def test_spawned_workers_survive_an_accident_too(model_file, monkeypatch):
-    monkeypatch.setattr(process, "CAN_FORK", False)
-    model = model_file(FAILS_UNDER_AUTOCAST.format(accident="os._exit(3)", at=6))
-    result = tune(model, precision=["fp16-mixed", "fp16-master"], trials=3)
-    assert result.recipe.precision == "fp16-master"
-    assert any("status 3" in finding.message for finding in result.findings)

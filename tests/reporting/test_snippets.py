@@ -241,9 +241,8 @@ def test_the_comparison_would_notice_a_dropped_field(field):
     ("name", "framework"),
     [case for case in CASES if case[0] in ("fp16-mixed", "fp16-master", "static fp16-mixed")],
 )
-def test_a_skipped_step_is_handled_or_the_difference_is_stated(name, framework):
-    stated = "on skipped steps too" in snippet(RECIPES[name], framework)
-    settings = {"overflow_at": 2, "decay": 1.0 if stated else 0.5}
+def test_a_skipped_step_is_handled_as_under_apply(name, framework):
+    settings = {"overflow_at": 2, "decay": 0.5}
     settings["fused"] = framework in ("torch", "accelerate", "transformers")
     model = execute(RECIPES[name], framework, Run(**settings))
     assert_same(model, Run(**settings).under_apply(RECIPES[name]))
@@ -379,7 +378,8 @@ def test_training_is_reduced_and_evaluation_is_not(framework, keys, from_script)
         plain(IMAGES[-1])
     for found in model.evaluated[-2:]:
         assert torch.equal(found, plain.evaluated[0])
-    assert model.head[0].weight.dtype == getattr(torch, recipe.precision.weights.dtype)
+    stored = recipe.precision.weights.dtype if recipe.precision.half_optimizer else "float32"
+    assert model.head[0].weight.dtype == getattr(torch, stored)
     assert (model.parts[0].weight.stride(1) == 1) == recipe.channels_last
 
 
@@ -450,7 +450,8 @@ def test_half_weights_in_a_script_round_only_the_weights(mode):
     model = train_a_script(recipe, compute_loss)
     norm = fp32 if mode == "fp16-master" else half
     layers = [*model.parts, *model.head]
-    assert [layer.weight.dtype for layer in layers] == [half, fp32, fp32, norm, half]
+    stored = fp32 if mode == "fp16-master" else half
+    assert [layer.weight.dtype for layer in layers] == [stored, fp32, fp32, norm, stored]
     assert (model.gain.dtype, model.parts[1].running_mean.dtype) == (fp32, fp32)
     assert torch.equal(seen["parts.0"][0], IMAGES[-1])
     outputs = [seen[name][1].dtype for name in ("parts.0", "parts.1", "head.0", "head.1", "head.2")]

@@ -1,10 +1,7 @@
 import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-import yaml
 
 import autoprec
 
@@ -38,7 +35,6 @@ for step in range(1000):
     F.cross_entropy(model(x), y).backward()
     optimizer.step()
 """
-BASELINE = Path(__file__).parents[1] / "formats" / "2" / "emulated.yaml"
 
 
 @pytest.fixture
@@ -61,23 +57,6 @@ def tune():
         return autoprec.tune(command, precision=precision, **options)
 
     return tune
-
-
-@pytest.fixture
-def run(project):
-    """`autoprec run` under any recipe, or under the result of a `tune`."""
-
-    def run(recipe, command, *flags, status=0, **options):
-        if isinstance(recipe, dict):
-            baseline = yaml.safe_load(BASELINE.read_text()) | {"recipe": recipe}
-            (project / "recipe.yaml").write_text(yaml.safe_dump(baseline, sort_keys=False))
-        path = "recipe.yaml" if isinstance(recipe, dict) else recipe.baseline
-        words = [sys.executable, "-m", "autoprec", "run", path, *flags, "--", *command]
-        done = subprocess.run(words, capture_output=True, text=True, timeout=300, **options)
-        assert done.returncode == status, done.stderr
-        return done
-
-    return run
 
 
 @pytest.fixture

@@ -30,5 +30,5 @@ def test_a_knob_can_be_pinned_sampled_and_shown(name):
 
 
 def test_printed_code_names_a_knob_that_its_templates_do_not_know(monkeypatch):
-    monkeypatch.setattr(render, "_KNOBS_IN_TEMPLATES", set())
+    monkeypatch.setattr(render, "_knobs_in_templates", set)
     assert snippet(Recipe(amsgrad=True), "torch").startswith("# This code leaves out amsgrad")

@@ -10,7 +10,7 @@ from torch import nn
 import autoprec
 from autoprec import Guard, GuardWarning
 from autoprec.emulation.numerics import cuda_numerics
-from autoprec.step.saved_step import SavedStep
+from autoprec.step.saved_step import SavedStep, retyped
 
 
 def guarded(recipe, project, **settings):
@@ -92,7 +92,9 @@ def test_a_saved_batch_comes_back_in_its_own_types(project):
         precision.backward(model(batch.features["x"][0]).sum())
     with pytest.warns(GuardWarning):
         precision.step()
-    loaded = SavedStep.load(project / "step-1.pt").batch_like(Example({"x": (torch.zeros(1),)}, 0))
+    loaded = retyped(
+        SavedStep.load(project / "step-1.pt").batch, Example({"x": (torch.zeros(1),)}, 0)
+    )
     assert (type(loaded), type(loaded.features["x"]), loaded.label) == (Example, tuple, 3)
     assert loaded.features["x"][0].isinf().all()
 

@@ -60,7 +60,7 @@ def run(model, precision, batch=None):
         ("tf32", F32, F32, F32),
         ("fp16-mixed", F32, F32, F16),
         ("bf16-mixed", F32, F32, BF16),
-        ("fp16-master", F16, F32, F16),
+        ("fp16-master", F32, F32, F16),
         ("fp16-true", F16, F16, F16),
         ("bf16-true", BF16, BF16, BF16),
     ],
@@ -71,8 +71,7 @@ def test_dtypes_in_forward_and_backward(mode, weights, norms, arithmetic):
     run(model, apply(model, mode))
     for layer in model[::2]:
         assert (layer.forward_dtype, layer.backward_dtype) == (arithmetic, arithmetic)
-        gradients = F32 if mode == "fp16-master" else weights  # shared with the master weights
-        assert (layer.weight.dtype, layer.weight.grad.dtype) == (weights, gradients)
+        assert (layer.weight.dtype, layer.weight.grad.dtype) == (weights, weights)
     assert {model[1].weight.dtype, model[3].weight.dtype, model[3].running_var.dtype} == {norms}
     assert model[3].num_batches_tracked.dtype == torch.int64
     assert list(model.state_dict()) == keys
@@ -158,7 +157,7 @@ def test_a_frozen_half_base_stays_half_under_autocast():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-@pytest.mark.parametrize("mode", ["bf16-mixed", "fp16-master"])
+@pytest.mark.parametrize("mode", ["bf16-mixed", "bf16-true"])
 def test_a_copy_of_the_model_uses_its_own_weights(mode, clone):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
     precision = apply(model, mode, keep_fp32=["1"])

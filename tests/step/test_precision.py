@@ -61,12 +61,11 @@ def test_fp16_mixed_equals_autocast_with_torchs_own_scaler():
             loss = loss_of(stock.model, batch)
         scaler.scale(loss).backward()
         scaler.unscale_(stock.optimizer)
-        norm = nn.utils.clip_grad_norm_(stock.model.parameters(), 0.5)
+        nn.utils.clip_grad_norm_(stock.model.parameters(), 0.5)
         scaler.step(stock.optimizer)
         scaler.update()
         stock.optimizer.zero_grad()
-        if norm.isfinite():
-            stock.scheduler.step()
+        stock.scheduler.step()
         assert ours.precision.loss_scale == scaler.get_scale()
     assert set(updated) == {True, False}
     torch.testing.assert_close(flat(ours), flat(stock))
@@ -74,7 +73,7 @@ def test_fp16_mixed_equals_autocast_with_torchs_own_scaler():
 
 @pytest.mark.parametrize("dynamic", [True, False])
 @pytest.mark.parametrize("mode", ["fp16-mixed", "fp16-master", "fp16-true"])
-def test_an_overflow_skips_the_update_the_schedule_and_the_warmup(mode, dynamic):
+def test_an_overflow_skips_the_update_and_the_warmup_but_not_the_schedule(mode, dynamic):
     def fused(params, lr):
         return optim.AdamW(params, lr, fused=True)
 
@@ -85,8 +84,9 @@ def test_an_overflow_skips_the_update_the_schedule_and_the_warmup(mode, dynamic)
     assert torch.equal(flat(run), flat(clean))
     assert run.precision.loss_scale == (128 if dynamic else 256)
     assert step(run, BATCHES[1])
+    clean.precision.advance_schedule()
     assert step(clean, BATCHES[1])
-    assert run.scheduler.last_epoch == 1
+    assert run.scheduler.last_epoch == 2
     torch.testing.assert_close(flat(run), flat(clean), atol=1e-4, rtol=0)
 
 

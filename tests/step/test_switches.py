@@ -157,7 +157,7 @@ def test_a_switch_that_is_on_already_is_not_tried():
 def test_the_model_is_compiled_once_whole_and_in_place(graphs):
     precision = applied({"compile": True})
     torch.testing.assert_close(train(precision), train(applied({})))
-    assert (len(graphs), compilation().graph_breaks) == (1, ())
+    assert (len(graphs), compilation()["graph_breaks"]) == (1, ())
     with Layout(Recipe(), precision.model).borrowed():
         precision.model(IMAGES[0, :3])
     copied = pickle.loads(pickle.dumps(precision.model))
@@ -180,5 +180,5 @@ def test_a_graph_break_is_told_by_its_line(graphs):
             return y.tanh()
 
     train(applied({"compile": True}, model=Talkative(6, 1)))
-    (line,) = compilation().graph_breaks
+    (line,) = compilation()["graph_breaks"]
     assert line.endswith(f"test_switches.py:{Talkative.forward.__code__.co_firstlineno + 2}")

@@ -203,12 +203,12 @@ def test_master_weights_keep_updates_too_small_for_fp16():
 
 
 @pytest.mark.parametrize("part", [lambda model: model, lambda model: model[0]])
-def test_weights_loaded_after_apply_are_not_overwritten_by_stale_masters(part):
+def test_weights_loaded_after_apply_are_the_masters(part):
     (model, _), (other, _) = twins(), twins()
     precision = autoprec.apply(recipe("fp16-master"), model, optim.SGD(model.parameters(), lr=0))
     part(model).load_state_dict(part(other).state_dict())
     train(model, precision, steps=1)
-    assert torch.equal(model[0].weight, other[0].weight.half())
+    assert torch.equal(model[0].weight, other[0].weight)
 
 
 @pytest.mark.parametrize("second", ["fp16-master", "bf16-mixed"])

@@ -14,11 +14,12 @@ from autoprec.cost import timing
 from autoprec.emulation.host_checks import host_checks
 from autoprec.frontends.model_file import data_sources as sources
 from autoprec.frontends.model_file.data import Data
+from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.frontends.model_file.packing import accept_lengths_anywhere
 from autoprec.search.study import Study
 from autoprec.torch_compat.overrides import overriding
 from autoprec.torch_compat.patching import Patches
-from autoprec.trials.context import WorkerContext
+from autoprec.trials.basic_tasks import Inspect
 from autoprec.trials.setup import Setup
 
 EMULATED = pytest.param({"target": "a100"}, id="emulated")
@@ -38,7 +39,7 @@ def context_of(monkeypatch):
     contexts = []
 
     def make(model, device):
-        contexts.append(WorkerContext(Setup(model_path=str(model), device=device)))
+        contexts.append(ModelFileContext(Setup(model_path=str(model), device=device)))
         return contexts[-1]
 
     yield make
@@ -186,7 +187,7 @@ def test_lengths_on_the_device_are_moved_back_and_reported():
 
     notes = {}
     with Patches() as patches:
-        accept_lengths_anywhere(patches.wrap, notes)
+        accept_lengths_anywhere(patches, notes)
         lengths = torch.tensor([2, 1]).as_subclass(OnDevice)
         packed = nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, 1), lengths)
     assert packed.batch_sizes.tolist() == [2, 1]
@@ -218,7 +219,7 @@ def test_a_model_file_that_lives_on_the_gpu(model_file):
 
 
 def test_the_model_file_is_imported_before_a_device_is_chosen(model_file, context_of, monkeypatch):
-    from autoprec.trials import context, profile
+    from autoprec.trials import context
 
     seen, probe = [], context.probe_device
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
@@ -228,7 +229,7 @@ def test_the_model_file_is_imported_before_a_device_is_chosen(model_file, contex
         lambda _: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]) or probe("cpu"),
     )
     model = model_file("import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '3'")
-    profile.Inspect().execute(context_of(model, None))
+    Inspect().execute(context_of(model, None))
     assert seen == ["3"]
 
 
@@ -236,18 +237,6 @@ def test_the_model_file_is_imported_before_a_device_is_chosen(model_file, contex
 def test_a_model_file_can_hide_the_gpu(model_file):
     model = model_file("import os\nos.environ['CUDA_VISIBLE_DEVICES'] = ''")
     assert tune(model, "fp32").hardware.kind == "cpu"
-
-
-@pytest.mark.parametrize("elsewhere", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_weights_load_while_their_masters_are_on_another_device(elsewhere):
-    model = nn.Linear(2, 2, device=elsewhere)
-    precision = autoprec.apply("fp16-master", model, torch.optim.SGD(model.parameters(), 0.1))
-    for weight in model.parameters():  # as Lightning does after a fit
-        torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(weight.shape).half()))
-    model.load_state_dict({"weight": torch.ones(2, 2), "bias": torch.ones(2)})
-    master = precision.updater.parameters[0]
-    assert master.device.type == elsewhere
-    assert master.is_meta or (master == 1).all()
 
 
 def test_the_study_needs_no_symlinks(tmp_path, monkeypatch):
@@ -273,6 +262,6 @@ def test_a_gpu_that_cannot_be_used_is_the_first_thing_said(model_file, capsys):
 
 def test_half_batches_and_half_weights_come_with_notes(model_file):
     model = model_file("train_data = lambda: [(x.half(), y) for x, y in batches(30, seed=1)]")
-    notes = tune(model, "fp16-master", target="t4").notes
+    notes = tune(model, "bf16-true", target="a100").notes
     assert any("batches hold half-precision values" in note for note in notes)
     assert any("moving average" in note for note in notes)

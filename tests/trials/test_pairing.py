@@ -7,14 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoprec import Recipe, Workload
 from autoprec.cost.timing import ratio_with_interval
-from autoprec.diagnosis.trial import Trial
+from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.frontends.model_file.loop import ModelFileLoop
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.jobs.options import Method
 from autoprec.process.worker import Worker
-from autoprec.trials.context import WorkerContext
+from autoprec.trials.basic_tasks import Trial
 from autoprec.trials.plan import Plan
-from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.setup import Setup
 from autoprec.verdict.measures import gap
 
@@ -135,11 +134,11 @@ def test_a_step_waits_for_the_device_once(mode, soak, monkeypatch):
     )
     recipe = Recipe(precision=mode, clip_norm=1.0)
     recipe = recipe.starting_at(8.0) if recipe.loss_scale else recipe
-    context = WorkerContext(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
+    context = ModelFileContext(Setup(pickled_workload=cloudpickle.dumps(workload), device="cpu"))
     with context.lifetime:
         plan = Plan(recipe=recipe, seed=0, steps=6, soak=soak)
         built = context.build(recipe, 0)
-        loop = ModelFileLoop(built, RunRecorder(built.precision, plan))
+        loop = ModelFileLoop(built, plan)
         syncs, tolist = Syncs(), torch.Tensor.tolist
 
         def counted_tolist(tensor):
@@ -149,9 +148,9 @@ def test_a_step_waits_for_the_device_once(mode, soak, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "tolist", counted_tolist)
         with syncs:
             for _ in range(4):
-                loop.take_step()
+                loop._take_step()
     assert syncs.count == 4
-    assert (loop.recorder.run.peak is not None) == (mode != "fp32")
+    assert (loop._recorder.run.peak is not None) == (mode != "fp32")
 
 
 def test_the_interval_of_a_ratio():

@@ -1,40 +1,21 @@
 """Starting from a checkpoint, without running any code in it."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
 from autoprec.step.wrappers import HALF
+from autoprec.tensors.tensor_files import read_tensors
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_states", "optim", "opt")
 _SCHEDULER_KEYS = ("scheduler", "scheduler_state_dict", "lr_scheduler", "lr_schedulers")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
-
-
-def read_tensors(path: Path) -> dict[str, Any]:
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return dict(load_file(path))
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise AutoprecError(
-            f"{shown(path)} does not load with weights_only=True: it is damaged, or holds objects "
-            "other than tensors and plain values. Save a state_dict instead"
-        ) from None
-    except Exception as error:  # each format has its own errors for a damaged file
-        raise AutoprecError(f"cannot read {shown(path)}: {error}") from None
-    if not isinstance(content, Mapping):
-        raise AutoprecError(f"{shown(path)} holds a {type(content).__name__}, not a state_dict")
-    return dict(content)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Getting batches out of `train_data()` and `val_data()`, the same ones for the same seed."""
 
-import copy
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import count
@@ -15,6 +14,7 @@ from autoprec.frontends.model_file import lightning_module
 from autoprec.jobs.workload import Workload
 from autoprec.tensors.batches import copy_to
 from autoprec.tensors.random_state import CPU, seed_everything
+from autoprec.torch_compat.internals import with_fresh_workers
 
 _END = object()
 
@@ -74,11 +74,8 @@ class Source:
     def _open(self) -> Any:
         batches = self._call() if self._unread is None else self._unread
         self._unread = batches if self.is_list else None
-        if isinstance(batches, DataLoader):
-            # The user may return one loader every time. Its persistent workers must start afresh.
-            batches = copy.copy(batches)
-            batches._iterator = None
-        return batches
+        # The user may return one loader every time.
+        return with_fresh_workers(batches) if isinstance(batches, DataLoader) else batches
 
     def _call(self) -> Any:
         seed_everything(self._seed, self._device)

@@ -1,12 +1,14 @@
-"""Driving a LightningModule and a LightningDataModule without a Trainer, or importing one."""
+"""Driving a LightningModule and a LightningDataModule. Their Trainer is real, but never fits."""
 
+import math
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.user_code import calling, definition_of
-from autoprec.frontends.model_file.stand_in_trainer import StandInTrainer
+from autoprec.core.user_code import calling, definition_of, quietly
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _START_HOOKS = (
     "on_fit_start",
     "on_train_start",
@@ -27,6 +29,46 @@ _HOOKS_NOT_CALLED = (
     "on_train_batch_end",
     "on_train_epoch_end",
 )
+# Long, so that a usual warm-up fits into it and a decay leaves trials near the peak learning rate.
+_ASSUMED_STEPS, _FEWEST_EPOCHS = 20_000, 10
+STEPS_PER_EPOCH_OF_A_STREAM = 1000
+
+
+def trainer_for(owner: Any, batches: int | None = None, accumulate: int = 1) -> Any:
+    """`batches` are those of an epoch."""
+    name = next(
+        name
+        for name in _PACKAGES
+        if any(k.__module__.startswith(name) for k in type(owner).__mro__)
+    )
+    epochs = math.ceil(_ASSUMED_STEPS / math.ceil((batches or _ASSUMED_STEPS) / accumulate))
+    with quietly():
+        trainer = import_module(name).Trainer(
+            accelerator="cpu",
+            max_steps=_ASSUMED_STEPS,
+            max_epochs=max(_FEWEST_EPOCHS, epochs),
+            accumulate_grad_batches=accumulate,
+            logger=import_module(f"{name}.loggers.logger").DummyLogger(),
+            plugins=[import_module(f"{name}.plugins.environments").LightningEnvironment()],
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+    trainer.state.fn = import_module(f"{name}.trainer.states").TrainerFn.FITTING
+    trainer.training, trainer.fit_loop.max_batches = True, batches or math.inf
+    trainer.fit_loop.setup_data = lambda: None  # the data is not the Trainer's to load
+    return trainer
+
+
+def steps_per_epoch(trainer: Any) -> int | None:
+    batches = trainer.num_training_batches
+    return None if batches == math.inf else math.ceil(batches / trainer.accumulate_grad_batches)
+
+
+def set_clock(trainer: Any, step: int) -> None:
+    loop, epoch = trainer.fit_loop, steps_per_epoch(trainer) or STEPS_PER_EPOCH_OF_A_STREAM
+    loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.epoch_progress.current.completed = step // epoch
 
 
 def _inherits(value: Any, class_name: str) -> bool:
@@ -50,7 +92,7 @@ def loader(owner: Any, notes: dict[str, str], *, validation: bool) -> Any:
     """The batches of a DataModule or a LightningModule. It may have none for validation."""
     if validation and not overrides(owner, "val_dataloader"):
         return None
-    owner.trainer = StandInTrainer(notes)
+    owner.trainer = trainer_for(owner)
     owner.prepare_data()
     owner.setup("fit")
     if not validation:
@@ -68,8 +110,13 @@ def loader(owner: Any, notes: dict[str, str], *, validation: bool) -> Any:
     return several[0] if several else None
 
 
-def prepare(module: Any, trainer: StandInTrainer, notes: dict[str, str]) -> None:
-    """Give the module what it expects of a Trainer, and run its set-up hooks."""
+def prepare(module: Any, trainer: Any, notes: dict[str, str]) -> None:
+    """Attach the module to the Trainer, and run its set-up hooks."""
+    trainer.strategy.connect(module)
+    notes["length"] = (
+        f"The module's Trainer says that training lasts {trainer.max_steps:,} steps, or "
+        f"{trainer.max_epochs:,} epochs."
+    )
     _attach(module, trainer)
     with calling("setting up the LightningModule"):
         module.prepare_data()
@@ -86,7 +133,9 @@ def prepare(module: Any, trainer: StandInTrainer, notes: dict[str, str]) -> None
         notes["hooks"] = f"Trials do not call the LightningModule's {', '.join(skipped)}."
 
 
-def _attach(module: Any, trainer: StandInTrainer) -> None:
+def _attach(module: Any, trainer: Any) -> None:
+    """Lightning's own `log` works only inside its loops."""
+
     def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if not trainer.training:
             trainer.callback_metrics[name] = value
@@ -95,16 +144,8 @@ def _attach(module: Any, trainer: StandInTrainer) -> None:
         for name, value in values.items():
             log(name, value)
 
-    def lr_schedulers() -> Any:
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        return schedulers[0] if len(schedulers) == 1 else schedulers or None
-
     for part in filter(is_module, module.modules()):
-        part.trainer = trainer
-        part.log, part.log_dict, part.print = log, log_dict, print
-        part.optimizers = lambda *args, **kwargs: trainer.optimizers[0]
-        part.lr_schedulers = lr_schedulers
-        part.all_gather = lambda data, *args, **kwargs: data
+        part.trainer, part.log, part.log_dict = trainer, log, log_dict
 
 
 def start(module: Any) -> None:

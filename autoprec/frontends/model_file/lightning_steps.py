@@ -27,7 +27,7 @@ class Steps:
         self._validation_loss: str | None = None
 
     def loss(self, module: Any, batch: Any) -> Any:
-        module.trainer.training = module.training
+        module.trainer.training, module.trainer.validating = module.training, not module.training
         batch = _transferred(module, batch)
         if module.training:
             return _training_loss(module, batch)
@@ -89,10 +89,10 @@ def _validation_losses(module: Any, batch: Any) -> dict[str, Tensor]:
     """A bare result is never taken for the loss: it may as well be an accuracy."""
     if not overrides(module, "validation_step"):
         return {}
-    logged = module.trainer.callback_metrics = {}
+    (logged := module.trainer.callback_metrics).clear()
     result = _call(module, "validation_step", batch, 0)
-    module.trainer.callback_metrics = {}
     named = {**(result if isinstance(result, Mapping) else {}), **logged}
+    logged.clear()
     return {
         name: torch.as_tensor(value)
         for name, value in named.items()

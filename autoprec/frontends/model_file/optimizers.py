@@ -17,7 +17,6 @@ from autoprec.jobs.workload import Workload
 from autoprec.trials.schedule import Timed
 
 _ONE_OPTIMIZER = "several optimizers are not supported, as a recipe has one loss scale and update"
-_STEPS_PER_EPOCH_OF_A_STREAM = 1000
 
 
 def build_optimizer(
@@ -33,7 +32,10 @@ def build_optimizer(
     ):
         source = f"{definition_of(model.configure_optimizers)}configure_optimizers()"
         with calling("configure_optimizers()", model.configure_optimizers):
-            optimizer, configs = _parsed(model.configure_optimizers(), source)
+            model.trainer.strategy.setup_optimizers(model.trainer)
+        optimizer = model.trainer.optimizers[0]
+        optimizer = optimizer if optimizer.param_groups else None  # Lightning's stand-in for None
+        configs = [vars(config) for config in model.trainer.lr_scheduler_configs]
     else:
         optimizer = torch.optim.AdamW(model.parameters())
         notes["optimizer"] = "No build_optimizer(): using AdamW with torch's defaults."
@@ -50,25 +52,6 @@ def build_optimizer(
         _tell_trainer(model.trainer, optimizer, configs)
     timed = (_timed(config, model, notes) for config in configs)
     return optimizer, [one for one in timed if one]
-
-
-def _parsed(config: Any, source: str) -> tuple[Any, list[Mapping[str, Any]]]:
-    """The optimizer and the schedulers' settings, from any form that Lightning accepts."""
-
-    def listed(value: Any) -> list[Any]:
-        return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-    parts = listed(config)
-    if len(parts) == 2 and isinstance(parts[0], list | tuple):
-        optimizers, schedulers = list(parts[0]), listed(parts[1])
-    else:
-        named = [part if isinstance(part, Mapping) else {"optimizer": part} for part in parts]
-        optimizers = [part.get("optimizer") for part in named]
-        schedulers = [one for part in named for one in listed(part.get("lr_scheduler"))]
-    if len(optimizers) > 1:
-        raise AutoprecError(f"{source} returned {len(optimizers)} optimizers; {_ONE_OPTIMIZER}")
-    configs = [one if isinstance(one, Mapping) else {"scheduler": one} for one in schedulers]
-    return (optimizers[0] if optimizers else None), configs
 
 
 def _require_optimizer(optimizer: Any, model: nn.Module, source: str) -> None:
@@ -106,16 +89,17 @@ def _timed(config: Mapping[str, Any], model: Any, notes: dict[str, str]) -> Time
     trainer, per_epoch = model.trainer, config.get("interval", "epoch") == "epoch"
     hooked = lightning_module.overrides(model, "lr_scheduler_step")
     step = _through_hook(model, scheduler, per_epoch=per_epoch) if hooked else None
+    epoch = lightning_module.steps_per_epoch(trainer)
     if not per_epoch:  # Lightning counts this frequency in batches
         period //= math.gcd(period, trainer.accumulate_grad_batches)
-        return Timed(scheduler, period, step, trainer.steps_per_epoch)
-    if trainer.steps_per_epoch is None:
-        trainer.steps_per_epoch = _STEPS_PER_EPOCH_OF_A_STREAM
+        return Timed(scheduler, period, step, epoch)
+    if epoch is None:
+        epoch = lightning_module.STEPS_PER_EPOCH_OF_A_STREAM
         notes["epochs"] = (
-            f"The data has no length, so trials take an epoch to be {trainer.steps_per_epoch:,} "
-            "steps for the per-epoch scheduler."
+            f"The data has no length, so trials take an epoch to be {epoch:,} steps for the "
+            "per-epoch scheduler."
         )
-    return Timed(scheduler, period * trainer.steps_per_epoch, step)
+    return Timed(scheduler, period * epoch, step)
 
 
 def _through_hook(module: Any, scheduler: Any, *, per_epoch: bool) -> Callable[[int], None]:
@@ -123,19 +107,20 @@ def _through_hook(module: Any, scheduler: Any, *, per_epoch: bool) -> Callable[[
         # Such a hook reads the clock, which a compressed warm-up runs ahead of. Lightning calls it
         # before it counts the epoch as done.
         trainer = module.trainer
-        real, trainer.global_step = trainer.global_step, position - per_epoch
+        real = trainer.global_step
+        lightning_module.set_clock(trainer, position - per_epoch)
         try:
             module.lr_scheduler_step(scheduler, None)
         finally:
-            trainer.global_step = real
+            lightning_module.set_clock(trainer, real)
 
     return step
 
 
 def _tell_trainer(trainer: Any, optimizer: Optimizer, configs: list[Mapping[str, Any]]) -> None:
     def count_step(*_: Any) -> None:
-        trainer.global_step += 1
+        lightning_module.set_clock(trainer, trainer.global_step + 1)
 
     trainer.optimizers = [optimizer]
-    trainer.lr_scheduler_configs = [SimpleNamespace(**config) for config in configs]
+    trainer.strategy.lr_scheduler_configs = [SimpleNamespace(**config) for config in configs]
     optimizer.register_step_post_hook(count_step)

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autoprec.core.user_code import calling_line
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.patching import Patches
 
 
-def accept_lengths_anywhere(wrap: Callable[..., None], notes: dict[str, str]) -> None:
-    """`wrap` replaces a function, as `Patches.wrap` does."""
-
+def accept_lengths_anywhere(patches: Patches, notes: dict[str, str]) -> None:
     def lenient(pack: Callable[..., Any]) -> Callable[..., Any]:
         def with_cpu_lengths(values: Tensor, lengths: Tensor, batch_first: bool) -> Any:
             if not lengths.is_cpu:
@@ -23,4 +22,4 @@ def accept_lengths_anywhere(wrap: Callable[..., None], notes: dict[str, str]) ->
 
         return with_cpu_lengths
 
-    wrap(torch._VF, "_pack_padded_sequence", lenient)
+    patches.wrap(targets.PACK_SEQUENCE, lenient)

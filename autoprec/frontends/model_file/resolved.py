@@ -18,12 +18,12 @@ from autoprec.frontends.model_file.checkpoints import Checkpoint
 from autoprec.frontends.model_file.data import Data
 from autoprec.frontends.model_file.lightning_steps import Steps
 from autoprec.frontends.model_file.optimizers import build_optimizer
-from autoprec.frontends.model_file.stand_in_trainer import StandInTrainer
 from autoprec.jobs.options import Method
 from autoprec.jobs.workload import Workload
 from autoprec.step import wrappers
 from autoprec.tensors.batches import copy_to
 from autoprec.tensors.random_state import seed_everything
+from autoprec.torch_compat.compiler import is_compiled
 from autoprec.trials.schedule import Outline, Schedule, describe
 from autoprec.verdict.limits import LIMITS
 
@@ -125,7 +125,11 @@ class ResolvedWorkload:
             with calling("copying the model that build_model() reuses"):
                 model = copy.deepcopy(model)
         if lightning_module.is_module(model):
-            lightning_module.prepare(model, self._trainer(), self.notes)
+            trainer = lightning_module.trainer_for(
+                model, self.data.batches_per_epoch, self.method.accumulate
+            )
+            trainer.datamodule = self.data.data_module
+            lightning_module.prepare(model, trainer, self.notes)
         if next(model.parameters(), None) is None:
             place = definition_of(self.definition.build_model)
             raise AutoprecError(f"{place}build_model() returned a model with no parameters")
@@ -148,20 +152,12 @@ class ResolvedWorkload:
                 f"{definition_of(function)}build_model() returned {type(built).__name__}, "
                 "not a torch.nn.Module"
             )
-        if wrappers.is_compiled(built) or wrappers.is_compiled(self.definition.compute_loss):
+        if is_compiled(built) or is_compiled(self.definition.compute_loss):
             self.compiles = True
         try:
             return wrappers.unwrap(built)
         except AutoprecError as error:
             raise AutoprecError(f"{definition_of(function)}{error}") from None
-
-    def _trainer(self) -> StandInTrainer:
-        return StandInTrainer(
-            self.notes,
-            batches_per_epoch=self.data.batches_per_epoch,
-            accumulate=self.method.accumulate,
-            datamodule=self.data.data_module,
-        )
 
     def _shape_lazy_weights(self, model: nn.Module, seed: int) -> None:
         """Before a recipe casts them, so that every mode starts from the same values."""

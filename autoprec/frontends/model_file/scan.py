@@ -12,6 +12,7 @@ import torch
 from autoprec.core.records import Record
 from autoprec.core.user_code import UserCodeError, is_out_of_memory
 from autoprec.diagnosis.lone_step import diagnose_alone
+from autoprec.frontends.model_file.file_context import ModelFileContext
 from autoprec.frontends.model_file.steps import BuiltModel
 from autoprec.jobs.results import ScannedBatch
 from autoprec.recipes.formats import FP16
@@ -40,6 +41,7 @@ class Scan(Task[Scanned]):
     recipe: Recipe
 
     def execute(self, context: WorkerContext) -> Scanned:
+        assert isinstance(context, ModelFileContext)
         with context.numerics(self.recipe):
             built = context.build(self.recipe, context.method.seed)
             buffers = BufferSnapshot(built.precision.model)

@@ -12,10 +12,12 @@ from torch import Tensor
 from autoprec.core.user_code import calling_line
 from autoprec.frontends.model_file.data_sources import Batch
 from autoprec.frontends.model_file.resolved import ResolvedWorkload
+from autoprec.step.applied import Applied
 from autoprec.step.layout import Layout
 from autoprec.step.precision import Precision
 from autoprec.tensors.batches import copy_to, split
 from autoprec.tensors.random_state import RandomState, seed_everything
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Patches
 from autoprec.trials.replayable import StepKind
 
@@ -25,7 +27,7 @@ class BuiltModel:
     """A model file's model, built on one seed and put under one recipe."""
 
     workload: ResolvedWorkload
-    precision: Precision
+    precision: Applied
     seed: int
     split: int
     fingerprint: str
@@ -88,15 +90,18 @@ class ModelFileStep:
 
     def forward(self, batch: Any, layout: Layout | None = None) -> Tensor:
         layout, workload = layout or self.precision.layout, self.built.workload
-        with layout.autocast():
+        wants_gradients = torch.is_grad_enabled()
+        # A training loss may take a gradient, as a penalty does.
+        with (
+            torch.set_grad_enabled(wants_gradients or self.kind is StepKind.TRAINING),
+            layout.training(),
+        ):
             if self.kind is StepKind.SCORE:
                 with self._widening_for_numpy():
                     score = workload.evaluate(layout.model, layout.cast(batch))
                 return torch.tensor(-score, dtype=torch.float64, device="cpu")
-            if self.kind is StepKind.VALIDATION or torch.is_grad_enabled():
-                return workload.loss(layout.model, layout.cast(batch))
-            with torch.enable_grad():  # a training loss may take a gradient, as a penalty does
-                return workload.loss(layout.model, layout.cast(batch)).detach()
+            loss = workload.loss(layout.model, layout.cast(batch))
+        return loss if wants_gradients else loss.detach()
 
     def report(self, passes: int) -> None:
         self.built.report(passes)
@@ -112,5 +117,5 @@ class ModelFileStep:
             return numpy(tensor, **options)
 
         with Patches() as patches:
-            patches.set(Tensor, "numpy", widened)
+            patches.set(targets.READERS["numpy"], widened)
             yield

@@ -24,13 +24,15 @@ from autoprec.frontends.script.provenance import Sources
 from autoprec.frontends.script.replayed_pass import ScriptStep, set_aside
 from autoprec.frontends.script.script_context import ScriptContext
 from autoprec.frontends.script.seeding import reseed
-from autoprec.frontends.script.tape import Tape, is_transforming
+from autoprec.frontends.script.tape import Tape
 from autoprec.recipes.calls import Call
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.compiled import only_recipes_compile
 from autoprec.tensors.batches import tensors_in
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.cuda_on_cpu.cuda_api import redirect_cuda
+from autoprec.torch_compat.internals import is_transforming
 from autoprec.torch_compat.patching import Function
 from autoprec.trials.health import Health
 from autoprec.trials.replayable import StepKind
@@ -89,7 +91,7 @@ class Capture(Hooks):
         if setup.emulated:
             patches.enter_context(redirect_cuda(setup.emulated, is_user_file))
         patches.enter_context(only_recipes_compile())
-        patches.wrap(torch, "compile", self._noting_compilation)
+        patches.wrap(targets.COMPILE, self._noting_compilation)
         super().install()
         self.numerics.enter_context(self.context.arithmetic(strict=self.strict))
         torch.set_num_threads(self.context.threads)
@@ -333,7 +335,7 @@ class Capture(Hooks):
             self._is_bystander = self.has_begun
             self._tape.is_on = not self.has_begun
 
-        self.patches.wrap(sys, "exit", wrap_exit)
+        self.patches.wrap("sys:exit", wrap_exit)
         atexit.register(at_exit)
         os.register_at_fork(after_in_child=in_a_fork)
 

@@ -18,6 +18,7 @@ from autoprec.frontends.script.discovery import kind_of, unwrapped
 from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.tensors.batches import tensors_in
+from autoprec.torch_compat.internals import is_in_a_custom_function
 
 
 class Calls:
@@ -43,7 +44,7 @@ class Calls:
 
     def identify(self, module: nn.Module) -> Call:
         """The call that the script is making now."""
-        gradients = torch.is_grad_enabled() or _is_in_a_custom_function()
+        gradients = torch.is_grad_enabled() or is_in_a_custom_function()
         name = self._name_of(unwrapped(module))
         if gradients:
             return _call(name, module.training, True, tuple(islice(_user_lines(), 1)))
@@ -87,11 +88,6 @@ class Calls:
 
 def _role(call: Call) -> tuple[str, bool, bool]:
     return call.module, call.training, call.gradients
-
-
-def _is_in_a_custom_function() -> bool:
-    """Such as reentrant checkpointing, which turns gradients off for a call that trains."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _user_lines() -> Iterator[tuple[str, int]]:

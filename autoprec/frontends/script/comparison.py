@@ -7,16 +7,13 @@ from contextlib import AbstractContextManager
 from itertools import cycle, islice
 from statistics import fmean
 
-from torch import Tensor
-from torch.optim import Optimizer
-
 from autoprec.core.errors import AutoprecError
 from autoprec.frontends.script.capture import Pass
-from autoprec.frontends.script.curve import checkpoints, curve
+from autoprec.frontends.script.curve import curve
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.replayed_pass import ScriptStep
-from autoprec.trials.health import MovementTracker
-from autoprec.trials.model_state import ModelState, disturb
+from autoprec.trials.course import Course, checkpoints
+from autoprec.trials.model_state import ModelState
 from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.replayable import losses_of, strict_fp32
 from autoprec.trials.validator import Validator
@@ -49,23 +46,15 @@ class Comparison:
         self._recent: dict[object, deque[ScriptStep]] = {}
         """The latest passes of each kind: by the line of `backward`, and the weights reached."""
         self._before: ModelState | None = None
-        self._movement: MovementTracker | None = None
-        self._disturbed: list[Tensor] = []
         self._own: list[float] = []
         self._in_fp32: list[float] = []
         self._is_faithful = self._is_between_passes = True
-        self._has_learned = False
-        self._checkpoints_done = 0
+        self.course = Course(recorder, self._compare_gradients, follows=models.is_in_a_copy)
 
     def before_step(self) -> None:
         self._own.append(0.0)
         self._in_fp32.append(0.0)
-        if self._plan.soak or self._movement:
-            return
-        self._movement = MovementTracker(self._models, self._recorder.precision.updater)
-        if control := self._plan.control:
-            self._disturbed = [w for w in self._models.parameters() if w.requires_grad]
-            disturb(self._disturbed, control.disturbance, control.draw)
+        self.course.begin()
 
     def before_call(self) -> None:
         if self._is_between_passes and self._replays:
@@ -96,27 +85,15 @@ class Comparison:
             self._record_untrained_loss(passes)
         self._before = None
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        self._has_learned |= any(group.get("lr", 1) for group in optimizer.param_groups)
-
-    def after_step(self, *, judges: bool) -> None:
-        # See the model file's loop for why it is undone. At a rate of 0 it has had no effect yet.
-        if (control := self._plan.control) and self._disturbed and self._has_learned:
-            disturb(self._disturbed, control.disturbance, control.draw, undo=True)
-            self._disturbed = []
-        if judges and not self._plan.soak:
-            self._measure(checkpoints(self._length), self._recorder.step_number)
-
     def finish(self) -> None:
         """The run has ended without a fault, perhaps because the script has."""
+        self.course.finish()
+        if self._plan.soak:
+            return
         recorder, reference = self._recorder, self._plan.reference
         steps = recorder.step_number
-        self._measure([steps] * LIMITS.validations, steps)
         losses = self._in_fp32[:steps]
-        recorder.note(
-            validation=curve(losses, reference.steps if reference else steps),
-            weights_moved=recorder.health.weights_moved(),
-        )
+        recorder.note(validation=curve(losses, reference.steps if reference else steps))
         is_replayed = self._replays and all(step.is_loss for step in self._last_passes)
         if reference and is_replayed and not (reference.curves and reference.moving_target):
             self._compare_own_loss(steps)
@@ -126,40 +103,21 @@ class Comparison:
         return [recent[0] for recent in self._recent.values()]
 
     @property
-    def _length(self) -> int:
-        return self._plan.reference.steps if self._plan.reference else self._plan.steps
-
-    @property
     def _replays(self) -> bool:
         """A strict run's own loss is fp32's, and a soak is compared with nothing."""
         return self._plan.reference is not None and self._is_faithful
 
-    def _measure(self, points: list[int], step: int) -> None:
-        recorder, reference = self._recorder, self._plan.reference
-        numbers = range(self._checkpoints_done + 1, LIMITS.validations + 1)
-        due = {number for number in numbers if points[number - 1] <= step}
-        self._checkpoints_done += len(due)
-        # A script's length is known only once the reference has run, so the first is by the plan.
-        first = checkpoints(self._plan.steps)[0]
-        wanted = (step >= first or LIMITS.validations in due) + (LIMITS.validations in due)
-        while self._movement and self._movement.records < wanted:
-            moved = self._movement.record().items()
-            copies = self._models.is_in_a_copy
-            recorder.note(
-                movement={n: m._replace(follows=m.follows or copies(n)) for n, m in moved}
-            )
-        if reference and self._replays and due & set(LIMITS.same_step_points):
-            for recent in self._recent.values():
-                self._compare_same_step(list(recent))
+    def _compare_gradients(self) -> None:
+        for recent in self._recent.values() if self._replays else ():
+            self._compare_same_step(list(recent))
 
     def _compare_same_step(self, steps: list[ScriptStep]) -> None:
         recorder = self._recorder
-        assert self._plan.reference is not None
         earlier = len(recorder.run.same_steps)
         try:
             with self._aside():
                 batches = list(islice(cycle(steps), LIMITS.same_step_batches))
-                self._validator.compare_same_step(self._plan.reference, batches)
+                self._validator.compare_same_step(batches)
         finally:
             excesses = [gradients(found).excess for found in recorder.run.same_steps]
             if excesses[earlier:] and excesses[-1] == max(excesses):

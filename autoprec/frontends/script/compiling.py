@@ -7,11 +7,15 @@ from torch import nn
 
 from autoprec.frontends.script.hooks import Hooks
 from autoprec.step.compiled import own_compiled_call
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import (
+    COMPILED_CALL,
+    call_eagerly,
     is_in_compiled_code,
     never_compiled,
     not_a_frame,
     trace_module_calls,
+    without_compile_wrapper,
 )
 from autoprec.torch_compat.overrides import KERNEL_ENTRY
 from autoprec.torch_compat.patching import Function
@@ -32,16 +36,15 @@ def keep_compiling(hooks: Hooks) -> None:
     stock_compile = torch.compile
 
     def is_compiled_or_outermost(module: nn.Module) -> bool:
-        return "_orig_mod" in module._modules or is_outermost(module)
+        return without_compile_wrapper(module) is not module or is_outermost(module)
 
     @never_compiled
     def between_graphs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        is_compiled = "_orig_mod" in module._modules or own_compiled_call(module)
+        is_compiled = without_compile_wrapper(module) is not module or own_compiled_call(module)
         if not is_compiled and is_outermost(module):
             # `module.compile()` would skip the frames of torch's own layers, such as a Sequential.
-            module._compiled_call_impl = stock_compile(
-                lambda *args, **kwargs: module._call_impl(*args, **kwargs), **options
-            )
+            compiled = stock_compile(lambda *a, **k: call_eagerly(module, *a, **k), **options)
+            setattr(module, COMPILED_CALL, compiled)
         return from_the_script(module, args, kwargs)
 
     def maybe_in_a_graph(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -60,11 +63,11 @@ def keep_compiling(hooks: Hooks) -> None:
             if not isinstance(getattr(model, "__self__", model), nn.Module):
                 given["fullgraph"] = False
                 options.update(given)
-                trace_module_calls(stock_call)
+                trace_module_calls(hooks.patches, stock_call)
             return stock(model, **given)
 
         return compile_
 
     hooks.is_outermost = is_compiled_or_outermost  # type: ignore[method-assign]
     hooks.from_the_script = maybe_in_a_graph
-    hooks.patches.wrap(torch, "compile", wrap)
+    hooks.patches.wrap(targets.COMPILE, wrap)

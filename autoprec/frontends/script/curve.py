@@ -6,15 +6,9 @@ Each loss is taken before the update that learns from it, so it stands in for a 
 from collections.abc import Sequence
 from statistics import fmean
 
-from autoprec.verdict.limits import LIMITS
+from autoprec.trials.course import checkpoints
 
 _FIRST_STEPS = 3
-
-
-def checkpoints(steps: int) -> list[int]:
-    """The steps after which a run is measured. In a very short run, some are the same."""
-    points = range(1, LIMITS.validations + 1)
-    return [max(1, round(steps * point / LIMITS.validations)) for point in points]
 
 
 def curve(losses: Sequence[float], steps: int) -> tuple[tuple[int, float], ...]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from autoprec.core.user_code import is_user_file
+from autoprec.torch_compat.internals import child_slots, is_built
 
 Found = TypeVar("Found")
 
@@ -35,10 +36,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def live_models() -> list[nn.Module]:
     """The modules that have weights and are no part of another, the largest first."""
     gc.collect()  # a discarded model must not count in one run and be gone in the next
-    built = (m for m in live_instances(nn.Module) if "_modules" in vars(m))
+    built = (m for m in live_instances(nn.Module) if is_built(m))
     modules = [module for module in built if not is_wrapper(module)]
     # Not `children()`, by which autoprec's own view of the models would make parts of them all.
-    children = (child for module in modules for child in module._modules.values())
+    children = (child for module in modules for child in child_slots(module).values())
     parts = {id(unwrapped(child)) for child in children if child is not None}
     sizes = {m: len(list(m.parameters())) for m in modules if id(m) not in parts}
     return sorted(filter(sizes.__getitem__, sizes), key=lambda model: -sizes[model])
@@ -81,7 +82,7 @@ def variable_names() -> dict[int, str]:
     names: dict[int, str] = {}
     for name, value in (*variables, *(inner for item in variables for inner in _contents(*item))):
         if name != "self":
-            is_module = issubclass(type(value), nn.Module) and "_modules" in vars(value)
+            is_module = issubclass(type(value), nn.Module) and is_built(value)
             names.setdefault(id(unwrapped(value) if is_module else value), name)
     return names
 

@@ -1,10 +1,7 @@
 """Frameworks under a recipe: their own precision is noted and turned off, and sharding refused."""
 
-import inspect
 import os
 from collections.abc import Callable
-from functools import partial, wraps
-from types import ModuleType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -13,9 +10,8 @@ from autoprec.core.errors import AutoprecError
 from autoprec.frontends.script.models import sharding_refused
 from autoprec.frontends.script.own_autocast import protecting
 from autoprec.recipes.modes import Mode, parse_mode
-from autoprec.torch_compat.import_hooks import once_imported
-
-Arguments = dict[str, Any]
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.patching import Arguments, Function, Patches
 
 LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LIGHTNING_CONNECTORS = {
@@ -33,7 +29,7 @@ def is_redirected(module: nn.Module) -> bool:
     return getattr(forward, "__name__", None) == "wrapped_forward"
 
 
-def accept_any_layout_in_safetensors() -> None:
+def accept_any_layout_in_safetensors(patches: Patches) -> None:
     """It refuses channels-last weights, and would do so only at the script's first checkpoint."""
 
     def pack(arguments: Arguments) -> None:
@@ -41,7 +37,7 @@ def accept_any_layout_in_safetensors() -> None:
         arguments["tensors"] = {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     for name in ("save", "save_file"):
-        before("safetensors.torch", name, pack)
+        patches.before(f"safetensors.torch:{name}", pack)
 
 
 class Frameworks:
@@ -55,19 +51,16 @@ class Frameworks:
         """With `emulated`, a framework that is asked for a GPU gets the CPU."""
         self._note, self._refuse, self._emulated = note, refuse, emulated
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         for module, name in _LIGHTNING_CONNECTORS.items():
-            before(module, f"{name}.__init__", self._lightning)
-        before("accelerate.state", "AcceleratorState.__init__", self._accelerate)
-        before("accelerate.accelerator", "Accelerator.__init__", self._accelerate_plugins)
-        once_imported("accelerate.accelerator", _honour_autocast_turned_off)
-        before("transformers.training_args", "TrainingArguments.__post_init__", self._trainer)
-        before("deepspeed", "initialize", lambda _: self._refuse_sharding("deepspeed"))
-        for module, name in (
-            ("torch.distributed.fsdp", "FullyShardedDataParallel.__init__"),
-            ("torch.distributed.fsdp", "fully_shard"),
-        ):
-            before(module, name, lambda _: self._refuse_sharding("fsdp"))
+            patches.before(f"{module}:{name}.__init__", self._lightning)
+        patches.before("accelerate.state:AcceleratorState.__init__", self._accelerate)
+        patches.before("accelerate.accelerator:Accelerator.__init__", self._accelerate_plugins)
+        patches.wrap("accelerate.accelerator:Accelerator.autocast", _honouring_turned_off)
+        patches.before("transformers.training_args:TrainingArguments.__post_init__", self._trainer)
+        patches.before("deepspeed:initialize", lambda _: self._refuse_sharding("deepspeed"))
+        for target in targets.FSDP:
+            patches.before(target, lambda _: self._refuse_sharding("fsdp"))
 
     def _lightning(self, arguments: Arguments) -> None:
         strategy = arguments["strategy"]
@@ -121,36 +114,12 @@ class Frameworks:
                 self._refuse(sharding_refused(library))
 
 
-def _honour_autocast_turned_off(module: ModuleType) -> None:
+def _honouring_turned_off(stock: Function) -> Function:
     """With its own precision off, Accelerate would enter no autocast to say so."""
-    stock = module.Accelerator.autocast
 
-    @wraps(stock)
     def autocast(accelerator: Any, autocast_handler: Any = None) -> Any:
         if autocast_handler is None or autocast_handler.enabled:
             return stock(accelerator, autocast_handler)
         return protecting(accelerator.device.type)
 
-    module.Accelerator.autocast = autocast
-
-
-def before(module: str, path: str, adjust: Callable[[Arguments], None]) -> None:
-    """Let `adjust` change the arguments of each call of a library's function or method."""
-    once_imported(module, partial(_patch, path=path, adjust=adjust))
-
-
-def _patch(module: ModuleType, path: str, adjust: Callable[[Arguments], None]) -> None:
-    owner_name, _, name = path.rpartition(".")
-    owner = getattr(module, owner_name, None) if owner_name else module
-    if owner is None or (original := getattr(owner, name, None)) is None:
-        return
-    signature = inspect.signature(original)
-
-    @wraps(original)
-    def adjusted(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        adjust(bound.arguments)
-        return original(*bound.args, **bound.kwargs)
-
-    setattr(owner, name, adjusted)
+    return autocast

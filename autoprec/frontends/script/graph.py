@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from autoprec.frontends.script.model_calls import Handling
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
+from autoprec.torch_compat.internals import forward_hooks
 
 Results = dict[object, Tensor]
 """A node's tensors, by keys that are the same in every replay."""
@@ -101,7 +102,7 @@ def collecting(function: Any, args: Any, kwargs: Any) -> Iterator[Callable[[Any]
 
     before = {(m, n): v for m in modules for n, v in vars(m).items() if isinstance(v, Tensor)}
     with ExitStack() as hooks:
-        for module in (module for module in modules if module._forward_hooks):
+        for module in (module for module in modules if forward_hooks(module)):
             hooks.enter_context(module.register_forward_hook(hooked))
         yield collect
 

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
@@ -29,7 +28,7 @@ from autoprec.frontends.script.frameworks import (
 )
 from autoprec.frontends.script.model_calls import Handling, ScriptLayout
 from autoprec.frontends.script.models import Models
-from autoprec.frontends.script.own_precision import OwnPrecision, replace_grad_scaler
+from autoprec.frontends.script.own_precision import OwnPrecision
 from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
@@ -39,7 +38,9 @@ from autoprec.step.guard import Guard
 from autoprec.step.own_form import scope
 from autoprec.step.updater import Updater, needs_closure
 from autoprec.tensors.containers import leaves
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import never_compiled
+from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
 from autoprec.torch_compat.patching import Function, Patches
 
 Backward = Callable[[Tensor], None]
@@ -86,19 +87,20 @@ class Hooks:
 
     def install(self) -> None:
         patches = self.patches
-        patches.set(nn.Module, "__call__", self._hooked_call())
-        patches.set(nn.Module, "__reduce_ex__", _reduce_without_layout)
-        patches.wrap(torch.autograd, "backward", self._hooked_backward)
-        patches.wrap(Optimizer, "add_param_group", self._hooked_group)
-        patches.wrap(DistributedDataParallel, "__init__", self._hooked_ddp)
-        profiled = Optimizer.profile_hook_step  # torch wraps each class's `step` in it, once
-        hooked = staticmethod(lambda step: self._hooked_step(profiled(step)))
-        patches.set(Optimizer, "profile_hook_step", hooked)
+        patches.set(targets.MODULE_CALL, self._hooked_call())
+        patches.set(targets.MODULE_PICKLING, _reduce_without_layout)
+        patches.wrap(targets.BACKWARD, self._hooked_backward)
+        patches.wrap(targets.ADD_PARAM_GROUP, self._hooked_group)
+        patches.wrap(targets.DDP, self._hooked_ddp)
+        patches.replace(
+            targets.STEP_DECORATOR,
+            lambda decorate: staticmethod(lambda step: self._hooked_step(decorate(step))),
+        )
         self.own.autocast.install(patches, self._is_in_a_model, lambda: self._layout.device.type)
-        replace_grad_scaler(patches, self.precision)
+        disarm_grad_scalers(patches, lambda: self.precision.scaler)
         if self.precision.recipe.channels_last:
-            accept_any_layout_in_safetensors()
-        Frameworks(self.own.note_framework, self.refuse, emulated=self.emulated).install()
+            accept_any_layout_in_safetensors(patches)
+        Frameworks(self.own.note_framework, self.refuse, emulated=self.emulated).install(patches)
 
     def watch_weight_reads(self) -> None:
         """After any other torch function mode has been entered, since this must be the first."""
@@ -124,14 +126,7 @@ class Hooks:
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         with self.precision.stepping(optimizer):
-            accepted = False
-            try:
-                accepted = self.precision.accepts()
-            finally:  # the guard's warning may be raised, and caught
-                if not accepted:
-                    self.precision.clear()
-            if accepted:
-                self.precision.update(update)
+            self.precision.conclude(update)
 
     def step_with_closure(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         """For an optimizer such as LBFGS, which computes the loss many times in one step."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial, update_wrapper
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,9 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
-from autoprec.step.layout import BATCH_NORMS, Layout, forward_in_half, is_norm_layer, widened
-from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside, swapped
-from autoprec.tensors.batches import TRAINING_FLOATS, map_tensors, tensors_in
+from autoprec.step.layout import BATCH_NORMS, Layout, Reach, widened
+from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside
+from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.torch_compat.tf32_switches import tf32_matmuls
 
 
@@ -31,8 +31,7 @@ class ScriptLayout(Layout):
     """It changes only the weights of modules whose calls are reduced, and rounds nothing else.
 
     With half weights, inputs and buffers stay whole, and autocast rounds a value where it meets a
-    weight. In fp16-master the script's weights are the masters, and each call gets fp16 copies.
-    So its clipping, its moving averages and its checkpoints all see fp32.
+    weight.
     """
 
     model: Models
@@ -40,10 +39,6 @@ class ScriptLayout(Layout):
     def __init__(self, recipe: Recipe, model: Models) -> None:
         super().__init__(recipe, model)
         self.autocasts = self.mode.half is not None
-        self._reduced = model.reduced_weights()
-        whole = self._kept | {m for m in model.modules() if isinstance(m, BATCH_NORMS)}
-        spared = {weight for module in whole for weight in module.parameters(recurse=False)}
-        self._in_half = model.may_be_rounded() - spared if self.mode.half_weights else set()
 
     def call(
         self, stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, how: Handling
@@ -57,15 +52,21 @@ class ScriptLayout(Layout):
             returned = widened(stock(module, *args, **kwargs))
         return _in_default_layout(returned) if self._recipe.channels_last else returned
 
-    def weights_for(self, module: nn.Module, how: Handling) -> AbstractContextManager[None]:
+    def weights_for(self, module: nn.Module, how: Handling) -> AbstractContextManager[object]:
         """The context in which the module has the weights that it computes with."""
         if how.left_alone:
             return left_alone(module) if self._has_changed_weights else standing_aside()
-        return swapped(module, self._rounded) if self.mode.master_weights else nullcontext()
+        return self.rounded(module) if self.masters else nullcontext()
 
     def products(self) -> AbstractContextManager[None]:
         """The context for a reduced call or its backward pass. TF32 is on nowhere else."""
         return tf32_matmuls(allowed=True) if self.mode is Mode.TF32 else nullcontext()
+
+    def _reach(self) -> Reach:
+        buffers = {buffer for module in self.model.reduced for buffer in module.buffers()}
+        norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
+        roundable = self.model.may_be_rounded() - {w for m in norms for w in m.parameters()}
+        return Reach(self.model.reduced_weights() | buffers, roundable, roundable)
 
     def _turn_tf32_on(self) -> None:
         """Left to `products`."""
@@ -84,40 +85,6 @@ class ScriptLayout(Layout):
     @cached_property
     def _has_changed_weights(self) -> bool:
         return any(own_dtype(w) != w.dtype or is_reordered(w) for w in self.model.parameters())
-
-    def _rounded(self, weight: Tensor) -> Tensor:
-        is_rounded = weight in self._in_half and weight.dtype in TRAINING_FLOATS
-        return weight.to(self.storage_dtype) if is_rounded else weight
-
-    def _reordered(self) -> list[Tensor]:
-        return [weight for weight in super()._reordered() if weight in self._reduced]
-
-    def _casts(self) -> list[tuple[Tensor, torch.dtype]]:
-        kept = {t for module in self._kept for t in (*module.parameters(), *module.buffers())}
-        buffers = {buffer for module in self.model.reduced for buffer in module.buffers()}
-
-        def dtype_for(tensor: Tensor) -> torch.dtype:
-            if tensor in kept:
-                return torch.float32
-            if self.mode.half_optimizer and tensor in self._in_half:
-                return self.storage_dtype
-            is_frozen_base = not tensor.requires_grad and tensor.ndim > 1
-            is_as_wanted = own_dtype(tensor) == tensor.dtype == self.compute_dtype
-            if is_as_wanted and (self.mode.half_optimizer or is_frozen_base):
-                return tensor.dtype
-            return torch.float32
-
-        tensors = (t for t in self._reduced | kept | buffers if t.dtype in TRAINING_FLOATS)
-        return [(t, dtype) for t in tensors if (dtype := dtype_for(t)) != t.dtype]
-
-    def _wrap_calls(self, replace: Callable[[Any, str, Any], None]) -> None:
-        super()._wrap_calls(replace)
-        for module in filter(is_norm_layer, self.model.modules() if self._in_half else ()):
-            if not self._in_half.isdisjoint(module.parameters()):
-                wrapper = partial(
-                    forward_in_half, module.forward, self.device.type, self.storage_dtype
-                )
-                replace(module, "forward", update_wrapper(wrapper, module.forward, updated=()))
 
 
 def _in_default_layout(returned: Any) -> Any:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
 from autoprec.core.user_code import is_user_file
 from autoprec.frontends.script.discovery import live_instances
 from autoprec.frontends.script.frameworks import LIGHTNING_PACKAGES
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Function, Patches
 from autoprec.verdict.limits import LIMITS
 
@@ -51,7 +50,7 @@ class Overtime:
         return any(map(_can_evaluate, self._trainers))
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(_BaseDataLoaderIter, "__next__", self._cutting)
+        patches.wrap(targets.LOADER_NEXT, self._cutting)
 
     def begin(self, *, may_end_training: bool) -> None:
         self.began, self._trainers = self._progress()[0], _trainers()

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from autoprec.core.user_code import origin_of
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.autocast_blocks import enter_disabled, wanted_dtype
 from autoprec.torch_compat.patching import Function, Patches
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -75,11 +77,7 @@ class OwnAutocast:
                         context.device = device()
                     return enter(context)
                 self._push(context)
-                wanted, context._enabled = context._enabled, False
-                try:
-                    return enter(context)
-                finally:
-                    context._enabled = wanted
+                return enter_disabled(enter, context)
 
             return __enter__
 
@@ -92,12 +90,12 @@ class OwnAutocast:
 
             return __exit__
 
-        patches.wrap(torch.autocast, "__init__", wrap_init)
-        patches.wrap(torch.autocast, "__enter__", wrap_enter)
-        patches.wrap(torch.autocast, "__exit__", wrap_exit)
+        patches.wrap(targets.AUTOCAST_INIT, wrap_init)
+        patches.wrap(targets.AUTOCAST_ENTER, wrap_enter)
+        patches.wrap(targets.AUTOCAST_EXIT, wrap_exit)
 
     def _push(self, context: Any) -> None:
-        dtype = context.fast_dtype if context._enabled and context.fast_dtype in _HALF else None
+        dtype = wanted if (wanted := wanted_dtype(context)) in _HALF else None
         if dtype and torch.is_grad_enabled():
             self._note(dtype)
         is_nested = bool(self.dtype or self.of_framework) and getattr(context, "is_off", False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from autoprec.frontends.script.graph import written_by
 from autoprec.recipes.calls import Call
 from autoprec.tensors.containers import leaves
+from autoprec.torch_compat.internals import has_storage, without_function_modes
 
 DRAWN = "drawn"
 """Stands for a random draw from a model's result, such as an action."""
@@ -40,10 +41,10 @@ class Provenance:
 
 
 def _memory_of(values: Iterable[Any]) -> list[Any]:
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         tensors = (value for value in values if isinstance(value, Tensor))
         return [
             tensor.untyped_storage()
             for tensor in tensors
-            if torch._C._has_storage(tensor) and not isinstance(tensor, torch.nn.Parameter)
+            if has_storage(tensor) and not isinstance(tensor, torch.nn.Parameter)
         ]

@@ -23,6 +23,7 @@ from autoprec.jobs.environment import RUN
 from autoprec.jobs.script import RunSettings
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.torch_compat.internals import is_jit_tracing
 from autoprec.torch_compat.patching import Patches
 
 _SAVED_CALLS = 16
@@ -72,7 +73,7 @@ class RealRun(Hooks):
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
         is_part_of_a_step = how.call and (how.call.gradients or not how.left_alone)
-        guard = None if torch._C._is_tracing() or not is_part_of_a_step else self.precision.guard
+        guard = None if is_jit_tracing() or not is_part_of_a_step else self.precision.guard
         if guard and (name := self._names.get(id(unwrapped(module)))) is not None:
             self._calls.append({"module": name, "args": args, "kwargs": kwargs})
         with guard.forward() if guard else nullcontext():
@@ -104,7 +105,7 @@ class RealRun(Hooks):
             with self.hook():
                 self.precision.give_up()
         with Patches() as patches:
-            patches.set(self, "replaying", True)
+            patches.set_attribute(self, "replaying", True)
             return update()
 
     def _tell_once(self, news: str) -> None:

@@ -20,6 +20,8 @@ from autoprec.step.precision import Precision
 from autoprec.tensors.batches import batch_size, copy_to, listed_samples
 from autoprec.tensors.ops import tensors_of
 from autoprec.tensors.random_state import RandomState
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.internals import buffer_slots, swap_insides
 from autoprec.torch_compat.patching import Patches
 from autoprec.trials.replayable import StepKind
 
@@ -136,23 +138,23 @@ def set_aside(hooks: Hooks) -> Iterator[None]:
         buffers = [(buffer, buffer.detach().clone()) for buffer in models.buffers()]
         for tensor, other in (*weights, *buffers):
             if not tensor.is_inference():
-                torch._C._swap_tensor_impl(tensor, other.requires_grad_(tensor.requires_grad))
-                undo.callback(torch._C._swap_tensor_impl, tensor, other)
+                swap_insides(tensor, other.requires_grad_(tensor.requires_grad))
+                undo.callback(swap_insides, tensor, other)
         patches = undo.enter_context(Patches())
-        patches.set(hooks, "replaying", True)
-        patches.set(hooks, "borrowed", None)
-        patches.set(hooks, "replayed", Handling())
-        patches.set(hooks, "_outermost", hooks._outermost.copy())
+        patches.set_attribute(hooks, "replaying", True)
+        patches.set_attribute(hooks, "borrowed", None)
+        patches.set_attribute(hooks, "replayed", Handling())
+        patches.set_attribute(hooks, "_outermost", hooks._outermost.copy())
         # The other ranks are not replaying the same thing, so none may be waited for.
-        patches.set(torch.distributed, "is_initialized", lambda: False)
+        patches.set(targets.IS_DISTRIBUTED, lambda: False)
         yield
 
 
 def _keep_attributes(module: nn.Module, undo: ExitStack) -> None:
     undo.callback(vars(module).update, dict(vars(module)))
     undo.callback(vars(module).clear)
-    for name, buffer in module._buffers.items():
-        undo.callback(module._buffers.__setitem__, name, buffer)
+    for name, buffer in buffer_slots(module).items():
+        undo.callback(buffer_slots(module).__setitem__, name, buffer)
     for value in vars(module).values():
         if isinstance(value, torch.Generator):
             undo.callback(value.set_state, value.get_state())

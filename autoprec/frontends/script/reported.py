@@ -14,9 +14,10 @@ from typing import Any
 from torch import Tensor
 
 from autoprec.core.secrets import redacted
-from autoprec.frontends.script.frameworks import LIGHTNING_PACKAGES, Arguments, before
+from autoprec.frontends.script.frameworks import LIGHTNING_PACKAGES
 from autoprec.jobs.options import Method
-from autoprec.torch_compat.patching import Function, Patches
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.patching import Arguments, Function, Patches
 from autoprec.verdict.metrics import (
     Metric,
     Reading,
@@ -30,7 +31,7 @@ _MOST_NAMES = 500
 _LONGEST_LINE = 4000
 # A library's function, and its arguments: a mapping, or a name and a value.
 _LOGGERS = {
-    "torch.utils.tensorboard.writer:SummaryWriter.add_scalar": ("tag", "scalar_value"),
+    targets.TENSORBOARD_SCALAR: ("tag", "scalar_value"),
     "tensorboardX.writer:SummaryWriter.add_scalar": ("tag", "scalar_value"),
     "mlflow.tracking.client:MlflowClient.log_metric": ("key", "value"),
     "mlflow:log_metrics": ("metrics",),
@@ -62,20 +63,21 @@ class Reported:
         self._is_logging = False
 
     def install(self, patches: Patches) -> None:
-        before("transformers.trainer", "Trainer.log", self._from_trainer)
+        patches.before("transformers.trainer:Trainer.log", self._from_trainer)
         for package in LIGHTNING_PACKAGES:
-            module = f"{package}.trainer.connectors.logger_connector.logger_connector"
-            before(module, "_LoggerConnector.log_eval_end_metrics", self._from_lightning)
-            before(module, "_LoggerConnector.log_metrics", partial(self._from_logger, ["metrics"]))
+            owner = (
+                f"{package}.trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
+            )
+            patches.before(f"{owner}.log_eval_end_metrics", self._from_lightning)
+            patches.before(f"{owner}.log_metrics", partial(self._from_logger, ["metrics"]))
         if not self._asked:
             return
         for stream in (sys.stdout, sys.stderr):
-            patches.wrap(stream, "write", partial(self._reading_stream, stream))
-        patches.wrap(logging.Logger, "callHandlers", self._reading_records)
+            patches.set_attribute(stream, "write", self._reading_stream(stream, stream.write))
+        patches.wrap("logging:Logger.callHandlers", self._reading_records)
         for target, names in _LOGGERS.items():
-            module, _, path = target.partition(":")
-            before(module, path, partial(self._from_logger, names))
-        patches.once_imported("wandb", lambda wandb: patches.wrap(wandb, "init", self._following))
+            patches.before(target, partial(self._from_logger, names), optional=True)
+        patches.wrap("wandb:init", self._following, optional=True)
 
     @property
     def names(self) -> list[str]:

@@ -3,21 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from autoprec.core.records import Record
-from autoprec.diagnosis.lone_step import ReplaySaved
 from autoprec.emulation.approximations import approximations
 from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise_
 from autoprec.frontends.script.link import Link
-from autoprec.frontends.script.saved_calls import replay_saved
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
-from autoprec.step.updater import idle_knobs
 from autoprec.trials.context import fingerprint_of
-from autoprec.trials.profile import Inspect, Profile, fingerprint_of_code, module_sizes, versions
-from autoprec.trials.task import Task
+from autoprec.trials.profile import Profile, profile_of
 
 # The first step of a GAN ends before its generator's turn.
 _STEPS = 2
@@ -55,11 +49,11 @@ class Sample(Capture):
             self.link.wait_for_the_end()
         with self.aside():
             self.numerics.close()
-            profile = self._profile()
-            self.context.take_over([found.step for found in self._last_step], self._batch_sizes())
+            passes = [found.step for found in self._last_step]
+            self.context.take_over(passes, self._batch_sizes(), self._profile())
             task = self.link.request.task
             while True:
-                self.link.answer(partial(self._perform, task, profile))
+                self.link.answer(partial(task.execute, self.context))
                 task = self.link.next_task()
 
     def _batch_sizes(self) -> list[int]:
@@ -67,14 +61,6 @@ class Sample(Capture):
         kinds = [(found.site, len(found.step.nodes)) for found in self._last_step]
         repeats = compress(self._last_step, (kind == kinds[0] for kind in kinds))
         return [found.step.batch_size for found in repeats]
-
-    def _perform(self, task: Task[Any], profile: Profile) -> Record:
-        if isinstance(task, Inspect):
-            return profile
-        if isinstance(task, ReplaySaved):
-            return replay_saved(Path(task.path), self.context, self._last_step[0].step)
-        answer: Record = task.execute(self.context)
-        return answer
 
     def _profile(self) -> Profile:
         context, models, first = self.context, self.models, self._last_step[0].step
@@ -84,16 +70,11 @@ class Sample(Capture):
             notes.append(
                 f"Speed and memory are one of {self._ranks} ranks', with no communication."
             )
-        code = fingerprint_of_code(context, self.precision.updater)
-        return Profile(
-            hardware=context.hardware,
-            versions=versions(),
-            fingerprint=fingerprint_of(first.batch, f"{code} {context.setup.script}"),
-            modules=module_sizes(models),
-            missing_knobs=tuple(idle_knobs(models, *models.optimizers)),
+        return profile_of(
+            self.precision,
+            context.hardware,
+            fingerprint_of(first.batch, str(context.setup.script)),
             batch_size=first.batch_size,
-            splittable=False,
-            loading_ms=0.0,
             notes=tuple(notes),
             today=self.own.mode,
             ranks=self._ranks,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from torch.optim import Optimizer
 from autoprec.frontends.script.discovery import unwrapped
 from autoprec.frontends.script.hooks import Hooks
 from autoprec.frontends.script.replayed_pass import ScriptStep
+from autoprec.frontends.script.saved_calls import saved_calls
 from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.hardware.devices import Hardware
 from autoprec.hardware.probe import probe_device
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.saved_step import SavedStep
 from autoprec.trials.context import WorkerContext
-from autoprec.trials.replayable import ReplayableStep
+from autoprec.trials.profile import Profile
 from autoprec.trials.setup import Setup
 
 
@@ -46,15 +49,13 @@ class ScriptContext(WorkerContext):
         """The device that the script has put its model on."""
         return probe_device(str(self._hooks.precision.layout.device))
 
-    @cached_property
-    def threads(self) -> int:
-        return max(1, torch.get_num_threads() // self.setup.neighbours)
-
-    def take_over(self, passes: Sequence[ScriptStep], accumulated_sizes: Sequence[int]) -> None:
+    def take_over(
+        self, passes: Sequence[ScriptStep], accumulated_sizes: Sequence[int], profile: Profile
+    ) -> None:
         """The script will not go on. These passes make up one of its steps."""
         models, frozen = self._hooks.models, self._hooks.own.frozen_dtypes
         self._passes, self.counted_passes = passes, len(passes)
-        self.accumulated_sizes = accumulated_sizes
+        self.accumulated_sizes, self._profile = accumulated_sizes, profile
         nodes = (node for step in passes for node in step.nodes if not node.handling.left_alone)
         called = (node.function for node in nodes if isinstance(node.function, nn.Module))
         # A checkpointed function hides its calls, so whatever is trained counts too.
@@ -63,7 +64,13 @@ class ScriptContext(WorkerContext):
             dtype = frozen.get(tensor, tensor.dtype)
             self._originals[tensor] = tensor.detach().to("cpu", dtype, copy=True), tensor.device
 
-    def sample_steps(self, recipe: Recipe, count: int) -> Sequence[ReplayableStep]:
+    def profile(self) -> Profile:
+        return self._profile
+
+    def saved_steps(self, saved: SavedStep, path: Path) -> Sequence[ScriptStep]:
+        return saved_calls(saved, path, self.sample_steps(saved.recipe, 1)[0])
+
+    def sample_steps(self, recipe: Recipe, count: int) -> Sequence[ScriptStep]:
         models = self._hooks.models
         for optimizer in models.optimizers:
             optimizer.state = defaultdict(dict)

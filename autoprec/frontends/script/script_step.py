@@ -12,54 +12,49 @@ from autoprec.frontends.script.discovery import kind_of
 from autoprec.frontends.script.graph import leaves_of
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
-from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.guard import Guard
 from autoprec.step.precision import Precision
 from autoprec.step.updater import Updater
+from autoprec.torch_compat.internals import sparse_values
 
 # Moves no weight. Zero would make 0/0 where the script divides a gradient by its norm.
 _NEGLIGIBLE = 1e-15
 
 
 class ScriptPrecision(Precision):
-    """Between the script's calls, gradients are at their true size.
+    """A script's models come and go, and it steps its optimizers one by one.
 
-    For replays it is also an ordinary `Precision`, which steps all the optimizers as one.
+    In replays it is an ordinary `Precision`, which steps them all as one.
     """
 
     layout: ScriptLayout
 
     def __init__(self, recipe: Recipe, models: Models, guard: bool | Guard = False) -> None:
-        super().__init__(Recipe(), ScriptLayout(Recipe(), models))
         self.models = models
-        self._set_recipe(recipe, guard)
+        self._kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._kept_by_kind: dict[object, set[str]] = {}
+        super().__init__(recipe, self._layout_for(recipe), guard=guard)
         self._updaters: dict[Optimizer, Updater] = {}
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._sites_without_strays: set[object] = set()
         self._last_losses: list[Tensor] = []
         self._stepping = self._has_stepped = self._last_overflowed = False
-        self._kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._kept_by_kind: dict[object, set[str]] = {}
 
     def give_up(self) -> None:
         """Go on in plain fp32, with no guard."""
-        self._set_recipe(Recipe(), guard=False)
+        self.recipe, self.scaler, self.guard = Recipe(), None, None
         self._kept.clear()
         self._kept_by_kind.clear()
         self.install()
 
     def install(self) -> None:
         """Put the models that are known so far under the recipe."""
-        present = self._fp32_modules()
         with torch.inference_mode(False):  # a model may first be called to validate
-            recipe = self.recipe.replace(keep_fp32=present)
-            if fp8 := recipe.fp8:
-                recipe = recipe.replace(fp8=fp8.replace(skip=self.models.modules_named(fp8.skip)))
-            self.layout = ScriptLayout(recipe, self.models)
+            self.layout = self._layout_for(self.recipe)
             self.layout.install()
-            self.updater = self._updater_of(*self.models.optimizers_in_use)
+            self.updater = Updater(self.recipe, self.layout, *self.models.optimizers_in_use)
         self._updaters.clear()
         self._weights = list(self.models.parameters())
 
@@ -106,14 +101,14 @@ class ScriptPrecision(Precision):
         if optimizer not in self._updaters:
             Updater.check(Recipe(), optimizer)
             self.models.note_step(optimizer)
-            self.updater = self._updater_of(*self.models.optimizers_in_use)
-            self._updaters[optimizer] = updater = self._updater_of(optimizer)
+            self.updater = Updater(self.recipe, self.layout, *self.models.optimizers_in_use)
+            self._updaters[optimizer] = updater = Updater(self.recipe, self.layout, optimizer)
             updater.updates = self._updates.get(optimizer) or _updates_so_far(optimizer)
             if self.guard:
                 self.guard.step = max(self.guard.step, updater.updates + 1)
         self._last_losses = self._losses[:] or self._last_losses  # two may share a backward pass
         together, self.updater = self.updater, self._updaters[optimizer]
-        self._losses[:], self._unscaled, self._stepping = self._last_losses, True, True
+        self._losses[:], self._stepping = self._last_losses, True
         try:
             yield
         finally:
@@ -132,9 +127,16 @@ class ScriptPrecision(Precision):
         """Some of a script's models may be outside DDP."""
         return True
 
-    def _fp32_modules(self) -> tuple[str, ...]:
+    def _layout_for(self, recipe: Recipe) -> ScriptLayout:
+        """With only those of the recipe's modules that are here so far."""
+        recipe = recipe.replace(keep_fp32=self._fp32_modules(recipe))
+        if fp8 := recipe.fp8:
+            recipe = recipe.replace(fp8=fp8.replace(skip=self.models.modules_named(fp8.skip)))
+        return ScriptLayout(recipe, self.models)
+
+    def _fp32_modules(self, recipe: Recipe) -> tuple[str, ...]:
         """Names shift as models come and go, so a later model goes by the earlier of its kind."""
-        named = self.models.modules_named(self.recipe.keep_fp32)
+        named = self.models.modules_named(recipe.keep_fp32)
         modules = dict(self.models.named_modules(remove_duplicate=False))
         self._kept.update(modules[name] for name in named)
         for model in self.models.children():
@@ -144,12 +146,6 @@ class ScriptPrecision(Precision):
             if paths := self._kept_by_kind.get(kind_of(late)):
                 self._kept.update(module for path, module in late.named_modules() if path in paths)
         return tuple(name for name, module in modules.items() if module in self._kept)
-
-    def _updater_of(self, *optimizers: Optimizer) -> Updater:
-        recipe = self.recipe
-        if recipe.precision.master_weights:  # the script's weights are the masters already
-            recipe = recipe.replace(precision=Mode.FP16_MIXED)
-        return Updater(recipe, self.layout, *optimizers)
 
     def _strays(self, loss: Tensor, site: object) -> list[Tensor]:
         """Other tensors that get a gradient, such as the input of an adversarial attack."""
@@ -161,7 +157,7 @@ class ScriptPrecision(Precision):
 
 
 def _blank(gradient: Tensor) -> None:
-    values = gradient._values() if gradient.is_sparse else gradient.detach()
+    values = sparse_values(gradient) if gradient.is_sparse else gradient.detach()
     if not values.isfinite().all():
         values.fill_(_NEGLIGIBLE)
 

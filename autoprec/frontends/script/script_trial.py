@@ -13,9 +13,7 @@ from torch.utils.data import DataLoader
 
 from autoprec.diagnosis.half_optimizer import lost_second_moment
 from autoprec.diagnosis.run_diagnoser import RunDiagnoser
-from autoprec.diagnosis.trial import with_diagnosis
-from autoprec.emulation.host_checks import raising_like_the_cpu
-from autoprec.emulation.randomness import paired_randomness, without_fused_dropout
+from autoprec.emulation.randomness import without_fused_dropout
 from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise_
 from autoprec.frontends.script.comparison import Comparison
 from autoprec.frontends.script.evaluation import CallWatcher
@@ -29,14 +27,15 @@ from autoprec.frontends.script.warm_up import WarmUp
 from autoprec.step import ranks
 from autoprec.step.scaler import decide_step
 from autoprec.step.wrappers import has_lazy_weights
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Function
 from autoprec.trials.context import fingerprint_of
+from autoprec.trials.course import Course, conditions_of, recipe_for
 from autoprec.trials.plan import Plan
-from autoprec.trials.recorder import RunRecorder, compiling_for
+from autoprec.trials.recorder import RunRecorder
 from autoprec.trials.replayable import StepKind
 from autoprec.trials.same_step import gradients_of
 from autoprec.trials.unrounded import remember_unrounded
-from autoprec.verdict.findings import Diagnosis
 from autoprec.verdict.limits import LIMITS
 from autoprec.verdict.runs import Run
 
@@ -45,10 +44,9 @@ _OTHER_TRAINING_PASSES = 4
 
 class ScriptTrial(Capture):
     def __init__(self, link: Link, plan: Plan) -> None:
-        warmup = min(plan.recipe.warmup_steps, link.request.setup.method.steps // 3)
         super().__init__(
             link,
-            plan.recipe.replace(warmup_steps=warmup),
+            recipe_for(plan, link.request.setup.method),
             plan.seed,
             strict=plan.strict,
             compared=plan.calls,
@@ -64,14 +62,12 @@ class ScriptTrial(Capture):
         """The passes since any optimizer last stepped."""
         self._first_passes: list[ScriptStep] = []
         self._loss = 0.0
-        self._lost_moment: Diagnosis | None = None
         self._fingerprint = ""
-        self._length = plan.steps
         self._longest_loader = 0
         self._is_measured = False
 
     def install(self) -> None:
-        self.patches.wrap(DataLoader, "__iter__", self._measuring_epochs)
+        self.patches.wrap(targets.LOADER_START, self._measuring_epochs)
         if self._plan.seeks_metrics:
             self._scoring.install(self.patches)
         super().install()
@@ -85,11 +81,7 @@ class ScriptTrial(Capture):
             remember_unrounded(self.models)
         super().install_recipe()
         if is_first:
-            self.numerics.enter_context(compiling_for(self._plan))
-            self.numerics.enter_context(raising_like_the_cpu(self.precision.layout.device))
-        if is_first and not self._plan.soak:
-            device = self.precision.layout.device.type
-            self.numerics.enter_context(paired_randomness(self.models, device))
+            self.numerics.enter_context(conditions_of(self._plan, self.precision))
         elif not self._plan.soak:
             self.numerics.enter_context(without_fused_dropout(self.models))
         if self._parts and not has_lazy_weights(self.models):
@@ -146,9 +138,9 @@ class ScriptTrial(Capture):
             self._warm_ups[optimizer] = WarmUp(optimizer, self._method.steps // 3)
         with self.precision.stepping(optimizer), self._warm_ups[optimizer].hurried():
             if recorder.should_update():
+                comparison.course.before_update()
                 with recorder.update():
                     self.precision.update(update)
-                comparison.after_update(optimizer)
 
     def on_step_end(self) -> None:
         recorder, _, comparison = self._start()
@@ -156,19 +148,17 @@ class ScriptTrial(Capture):
             return
         recorder.end_step(self._loss)
         self._loss = 0.0
-        if self.steps in (1, self._length):
-            recorder.require_finite_state()
         self._note_so_far(recorder)
         is_first_rank = self.link.rank == 0
-        comparison.after_step(judges=is_first_rank)
-        if self.steps < self._length:
+        comparison.course.after_step(judges=is_first_rank)
+        if self.steps < comparison.course.length:
             return
         if self._plan.seeks_metrics and self._scoring.begin_overtime():
             if is_first_rank:
                 with self.aside():
                     self._measure_last(recorder, comparison)
             self._is_measured = True
-        elif is_first_rank and not self._soaks_longer(recorder):
+        elif is_first_rank and not self._soaks_longer(comparison.course):
             raise _Finished
 
     def conclude(self, error: BaseException | None) -> NoReturn:
@@ -199,10 +189,7 @@ class ScriptTrial(Capture):
             validation = list(recorder.recent_steps)
             if recorder.fault and watcher.latest_evaluation:
                 validation = [watcher.latest_evaluation]
-            diagnoser = RunDiagnoser(
-                recorder, lambda: self._first_passes, validation, None, self._lost_moment
-            )
-            return with_diagnosis(recorder.run, diagnoser.diagnosis())
+            return RunDiagnoser(recorder, lambda: self._first_passes, validation).diagnosed_run()
 
     def _finish(self, error: BaseException | None) -> None:
         recorder, watcher, comparison = self._start()
@@ -224,17 +211,14 @@ class ScriptTrial(Capture):
     def _measure_last(self, recorder: RunRecorder, comparison: Comparison) -> None:
         recorder.step_number = self.steps
         recorder.last_training_steps = self._this_step or list(recorder.recent_steps)
-        if self._plan.soak:
-            recorder.end_soak()
-        else:
-            comparison.finish()
+        comparison.finish()
         self._is_measured = True
 
     def _start(self) -> tuple[RunRecorder, CallWatcher, Comparison]:
         if self._parts is None:
             plan, batches = self._plan, self._method.val_batches
             with torch.inference_mode(False):
-                recorder = RunRecorder(self.precision, plan, self._after_first_update)
+                recorder = RunRecorder(self.precision, plan, lost_second_moment)
             batches *= LIMITS.longest_soak if plan.soak else 1
             watcher = CallWatcher(recorder, self.aside, batches)
             self._parts = recorder, watcher, Comparison(recorder, self.models, self.aside)
@@ -246,9 +230,6 @@ class ScriptTrial(Capture):
             self._this_step = []
             recorder.begin_step(self._this_step)
             comparison.before_step()
-
-    def _after_first_update(self, precision: Any) -> None:
-        self._lost_moment = self._lost_moment or lost_second_moment(precision)
 
     @contextmanager
     def _redone_after_overflow(self, recorder: RunRecorder, step: ScriptStep) -> Iterator[None]:
@@ -270,18 +251,13 @@ class ScriptTrial(Capture):
                 precision.set_gradients(found, earlier)
                 recorder.settles_scale()
 
-    def _soaks_longer(self, recorder: RunRecorder) -> bool:
-        """While values grow or the rate rises, or to the script's first evaluation."""
-        steps, longest = self._plan.steps, LIMITS.longest_soak * self._plan.steps
-        if not self._plan.soak or self._length >= longest:
-            return False
-        growing = recorder.history.warrants_longer_run(first_checkpoint=self._length == steps)
+    def _soaks_longer(self, course: Course) -> bool:
+        """Also while the rate rises, or to the script's first evaluation."""
         epoch = math.ceil(self._longest_loader * self.steps / self.passes)
-        if growing or any(warm_up.is_rising for warm_up in self._warm_ups.values()):
-            self._length = min(2 * self._length, longest)
-        elif not self._scoring.has_evaluated and self.steps <= epoch < longest:
-            self._length = epoch + 1
-        return self._length > self.steps
+        return course.lengthen(
+            is_rising=any(warm_up.is_rising for warm_up in self._warm_ups.values()),
+            at_least=0 if self._scoring.has_evaluated else epoch + 1,
+        )
 
     def _note_so_far(self, recorder: RunRecorder) -> None:
         recorder.note(moving_target=self._losses.has_moving_target)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Function, Patches
 
 
@@ -25,15 +26,11 @@ def reseed(patches: Patches, seed: int) -> None:
 
     for stock in (random.seed, np.random.seed, torch.manual_seed):
         stock(seed)
-    for owner, name in ((random, "seed"), (np.random, "seed"), (torch.random, "manual_seed")):
-        patches.wrap(owner, name, shifted)
-    patches.set(torch, "manual_seed", torch.random.manual_seed)
-    for name in ("manual_seed", "manual_seed_all"):
-        patches.wrap(torch.cuda, name, shifted)
-
+    for target in ("random:seed", "numpy.random:seed", *targets.SEEDS):
+        patches.wrap(target, shifted)
     unseeded = np.random.SeedSequence(seed)
 
     def repeatable(stock: Function) -> Function:
         return lambda seed=None: stock(unseeded.spawn(1)[0] if seed is None else seed)
 
-    patches.wrap(np.random, "default_rng", repeatable)
+    patches.wrap("numpy.random:default_rng", repeatable)

@@ -6,11 +6,11 @@ import pickle
 from pathlib import Path
 
 from autoprec.cost.placeholders import without_weights
-from autoprec.diagnosis.trial import Trial
 from autoprec.frontends.script.link import Link
 from autoprec.frontends.script.sample import Sample
 from autoprec.frontends.script.script_trial import ScriptTrial
 from autoprec.jobs.environment import TRIAL
+from autoprec.trials.basic_tasks import Trial
 from autoprec.trials.setup import Purpose
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,6 +16,8 @@ from autoprec.frontends.script.graph import Constant, Node, Output, Source, coll
 from autoprec.frontends.script.provenance import Provenance
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
+from autoprec.torch_compat import targets
+from autoprec.torch_compat.internals import is_transforming, lifted, storage_owner, version_of
 from autoprec.torch_compat.patching import Function, Patches
 
 _NOT_COMPUTED = ("grad", "_grad", "_base")
@@ -47,10 +49,9 @@ class Tape(overrides.TorchFunctionMode):
         def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
             return stock.__get__(None, kind)(*args, **kwargs)
 
-        patches.set(torch.autograd.Function, "apply", classmethod(self._as_one_node(apply)))
-        for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
-            patches.set(scripted, "__call__", self._as_one_node(scripted.__call__))
-        patches.set(Tensor, "as_subclass", self._as_one_node(Tensor.as_subclass))
+        patches.set(targets.CUSTOM_FUNCTION, classmethod(self._as_one_node(apply)))
+        for target in targets.OPAQUE_CALLS:
+            patches.replace(target, self._as_one_node)
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def origin(self, tensor: Tensor) -> Output | None:
@@ -68,9 +69,8 @@ class Tape(overrides.TorchFunctionMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         was_on, self.is_on = self.is_on, False
-        is_top = overrides._get_current_function_mode() is self
         try:
-            with overrides._pop_mode_temporarily() if is_top else nullcontext():
+            with lifted(self):
                 yield
         finally:
             self.is_on = was_on
@@ -83,7 +83,7 @@ class Tape(overrides.TorchFunctionMode):
         def stand_in(tensor: Tensor) -> Tensor:
             key = torch.empty(0, device=tensor.device)
             sources[key] = self._source(tensor)
-            after.extend(filter(None, [self._writers.get(_storage_owner(tensor))]))
+            after.extend(filter(None, [self._writers.get(storage_owner(tensor))]))
             return key
 
         args, kwargs = map_tensors(stand_in, (args, kwargs))
@@ -114,7 +114,7 @@ class Tape(overrides.TorchFunctionMode):
             if node.modes and tensor.grad_fn is not None:
                 tensor.register_hook(partial(self._note_gradient, Output(node, key)))
         if "written" in results and self.origin(results["written"]):
-            self._writers[_storage_owner(results["written"])] = node
+            self._writers[storage_owner(results["written"])] = node
         return returned
 
     def __torch_function__(
@@ -175,7 +175,7 @@ class Tape(overrides.TorchFunctionMode):
             return tensor
         if origin := self.origin(tensor):
             return origin
-        version = None if tensor.is_inference() else tensor._version
+        version = None if tensor.is_inference() else version_of(tensor)
         known_version, constant = self._constants.get(tensor, (None, None))
         if constant is None or version is None or version != known_version:
             copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -183,11 +183,6 @@ class Tape(overrides.TorchFunctionMode):
             self._constants[tensor] = version, constant
         found: Constant = constant
         return found
-
-
-def is_transforming() -> bool:
-    """Inside `vmap` or `torch.func.grad`, whose tensors cannot be kept."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def _reads_only(function: Any, attribute: str | None) -> bool:
@@ -198,10 +193,6 @@ def _reads_only(function: Any, attribute: str | None) -> bool:
         *("shape", "dtype", "device", "ndim", "requires_grad", "is_leaf", "grad_fn", "is_sparse"),
         *("size", "dim", "numel", "item", "tolist", "numpy", "backward", "__len__", "__bool__"),
     )
-
-
-def _storage_owner(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def _line() -> tuple[str, int] | None:

@@ -1,6 +1,5 @@
 """Getting a script's learning rate to its peak within a short trial, or saying that it was not."""
 
-import copy
 import inspect
 import math
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from autoprec.core.user_code import UserCodeError
 from autoprec.frontends.script.discovery import live_instances
+from autoprec.torch_compat.internals import copy_of_scheduler, scheduler_parts
 from autoprec.trials.schedule import Schedule, Timed
 
 _ROUNDING = 1e-6
@@ -118,7 +118,7 @@ def _schedulers_of(optimizer: Optimizer) -> list[Any]:
         if getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
         is optimizer.param_groups
     ]
-    parts = [part for scheduler in own for part in getattr(scheduler, "_schedulers", ())]
+    parts = [part for scheduler in own for part in scheduler_parts(scheduler)]
     return [s for s in own if s not in parts and not isinstance(s, ReduceLROnPlateau)]
 
 
@@ -134,7 +134,9 @@ def _scheduled_peaks(optimizer: Optimizer, schedulers: list[Any]) -> list[float]
             defaults=optimizer.defaults,
             step=optimizer.step,
         )
-        return stand_in, Schedule(stand_in, [Timed(_copy(s, stand_in)) for s in schedulers])
+        return stand_in, Schedule(
+            stand_in, [Timed(copy_of_scheduler(s, stand_in)) for s in schedulers]
+        )
 
     with suppress(UserCodeError):  # then it is watched like a hand-written one
         outline = rehearsal()[1].outline(horizon=0) if schedulers else None
@@ -144,11 +146,3 @@ def _scheduled_peaks(optimizer: Optimizer, schedulers: list[Any]) -> list[float]
                 schedule.step()
             return _rates(stand_in)
     return None
-
-
-def _copy(scheduler: Any, optimizer: Any) -> Any:
-    twin = copy.copy(scheduler)
-    twin.optimizer = optimizer
-    if hasattr(scheduler, "_schedulers"):
-        twin._schedulers = [_copy(part, optimizer) for part in scheduler._schedulers]
-    return twin

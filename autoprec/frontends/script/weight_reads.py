@@ -19,6 +19,7 @@ from autoprec.step.channels_last import in_own_layout
 from autoprec.step.own_form import in_own_form, is_reordered, is_rounded, own_strides
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat.compiler import not_a_frame
+from autoprec.torch_compat.internals import lifted, schema_of
 
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel")
 _MOVES = ("cpu", "cuda")
@@ -53,9 +54,8 @@ class WeightReads(overrides.TorchFunctionMode):
     def paused(self) -> Iterator[None]:
         """For models' calls, and for autoprec's own work."""
         was_on, self._is_on = self._is_on, False
-        is_top = was_on and overrides._get_current_function_mode() is self
         try:
-            with overrides._pop_mode_temporarily() if is_top else nullcontext():
+            with lifted(self) if was_on else nullcontext():
                 yield
         finally:
             self._is_on = was_on
@@ -184,7 +184,7 @@ def _use_by_schema(name: str) -> _Use | None:
     overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
     if not overloads or any(torch.Tag.inplace_view in op.tags for op in overloads):
         return None
-    results = [result for op in overloads for result in op._schema.returns]
+    results = [result for op in overloads for result in schema_of(op).returns]
     if any(result.alias_info and not result.alias_info.is_write for result in results):
         return _Use.SHARES
     gives_values = any("Tensor" in str(result.type) for result in results)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,23 +14,6 @@ from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 
 FRAMEWORKS = ("torch", "lightning", "transformers", "accelerate", "fastai")
-
-# Any other knob is named in a comment, so that the code never drops one in silence.
-_KNOBS_IN_TEMPLATES = {
-    "keep_fp32",
-    "loss_scale",
-    "eps",
-    "clip_norm",
-    "lr_scale",
-    "warmup_steps",
-    "amsgrad",
-    "autocast_cache",
-    "small_updates",
-    "fp8",
-    "channels_last",
-    "compile",
-    "fused_optimizer",
-}
 
 
 def snippet(
@@ -48,7 +32,7 @@ def snippet(
     template = "switch" if _switch_suffices(recipe, framework, today) else framework
     needs = _needs(recipe, from_script) | {"framework": framework, "today": today}
     code = _environment().get_template(f"{template}.py.jinja").render(needs)
-    if left_out := [k for k in recipe.differences(Recipe()) if k not in _KNOBS_IN_TEMPLATES]:
+    if left_out := [k for k in recipe.differences(Recipe()) if k not in _knobs_in_templates()]:
         code = f"# This code leaves out {', '.join(left_out)}, which autoprec.apply sets.\n{code}"
     return re.sub(r"\n{3,}", "\n\n", code).strip() + "\n"
 
@@ -74,11 +58,12 @@ def _switch_suffices(recipe: Recipe, framework: str, today: Mode | None) -> bool
 def _needs(recipe: Recipe, from_script: bool) -> dict[str, Any]:
     mode, kept = recipe.precision, recipe.keep_fp32 if recipe.precision.half else ()
     changes_lr = recipe.lr_scale != 1 or recipe.warmup_steps > 1
-    settings = changes_lr or recipe.amsgrad or recipe.eps is not None or recipe.fused_optimizer
+    settings = (
+        bool(set(recipe.twin.differences(Recipe())) - {"clip_norm"}) or recipe.fused_optimizer
+    )
     step_changes = (
         settings,
         recipe.channels_last,
-        mode.master_weights,
         recipe.clip_norm,
         recipe.small_updates,
     )
@@ -113,6 +98,14 @@ def _needs(recipe: Recipe, from_script: bool) -> dict[str, Any]:
         "settings": settings,
         "own_step": any(step_changes),
     }
+
+
+@cache
+def _knobs_in_templates() -> set[str]:
+    """Any other is named in a comment, so that the code never drops one in silence."""
+    templates = files(__package__).joinpath("templates").iterdir()
+    sources = [inspect.getsource(_needs), *(file.read_text("utf-8") for file in templates)]
+    return set(re.findall(r"\brecipe\.(\w+)", " ".join(sources)))
 
 
 @cache

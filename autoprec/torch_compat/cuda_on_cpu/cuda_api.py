@@ -39,14 +39,14 @@ def _share_autocast_state(patches: Patches) -> None:
     patches.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
     torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
-        patches.wrap(torch, name, _getter)
+        patches.wrap(f"torch:{name}", _getter)
     for name in ("set_autocast_enabled", "set_autocast_dtype"):
-        patches.wrap(torch, name, _setter)
-    patches.wrap(torch, "get_autocast_gpu_dtype", lambda _: _getter(torch.get_autocast_dtype))
-    patches.wrap(torch, "set_autocast_gpu_dtype", lambda _: _setter(torch.set_autocast_dtype))
-    patches.wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: lambda: False)
-    patches.wrap(torch.amp.autocast_mode, "_cast", _device_type_second)
-    patches.wrap(torch.library, "register_autocast", _device_type_second)
+        patches.wrap(f"torch:{name}", _setter)
+    patches.wrap("torch:get_autocast_gpu_dtype", lambda _: _getter(torch.get_autocast_dtype))
+    patches.wrap("torch:set_autocast_gpu_dtype", lambda _: _setter(torch.set_autocast_dtype))
+    patches.wrap("torch.cuda.amp.common:amp_definitely_not_available", lambda _: lambda: False)
+    patches.wrap("torch.amp.autocast_mode:_cast", _device_type_second)
+    patches.wrap("torch.library:register_autocast", _device_type_second)
 
 
 def _getter(original: Function) -> Function:
@@ -70,4 +70,4 @@ def _device_type_second(original: Function) -> Function:
 
 def _keep_an_attention_kernel(patches: Patches) -> None:
     """`sdpa_kernel` may allow only backends that the CPU lacks."""
-    patches.wrap(torch._C, "_set_sdp_use_math", lambda original: lambda _: original(True))
+    patches.wrap("torch._C:_set_sdp_use_math", lambda original: lambda _: original(True))

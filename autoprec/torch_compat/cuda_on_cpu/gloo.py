@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from autoprec.torch_compat.patching import Function, Patches
 
@@ -11,12 +10,14 @@ from autoprec.torch_compat.patching import Function, Patches
 def use_gloo(patches: Patches) -> None:
     if not torch.distributed.is_available():
         return
-    patches.wrap(torch.distributed, "init_process_group", _with_gloo)
-    patches.wrap(torch.distributed, "barrier", _without_devices)
-    patches.wrap(DistributedDataParallel, "__init__", _on_no_device)
+    patches.wrap("torch.distributed:init_process_group", _with_gloo)
+    patches.wrap("torch.distributed:barrier", _without_devices)
+    patches.wrap("torch.nn.parallel:DistributedDataParallel.__init__", _on_no_device)
     # It refuses CPU tensors, so each rank keeps to its own batch's statistics.
-    patches.set(torch.nn.SyncBatchNorm, "forward", torch.nn.modules.batchnorm._BatchNorm.forward)
-    patches.set(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
+    patches.set("torch.nn:SyncBatchNorm.forward", torch.nn.modules.batchnorm._BatchNorm.forward)
+    patches.set(
+        "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle", lambda *_: None
+    )
 
 
 def _with_gloo(original: Function) -> Function:

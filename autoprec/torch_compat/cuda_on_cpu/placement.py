@@ -1,7 +1,6 @@
 """Whatever is sent to CUDA stays on the CPU."""
 
-from functools import partial, wraps
-from types import ModuleType
+from functools import wraps
 from typing import Any
 
 import torch
@@ -28,27 +27,30 @@ _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", 
 def keep_on_cpu(patches: Patches) -> None:
     # `with torch.device(...)` caches the factories that it knows, and must find the originals.
     _device._device_constructors()
-    for owner, names in ((torch, _FACTORIES), (torch.fft, ("fftfreq", "rfftfreq"))):
+    for owner, names in (("torch", _FACTORIES), ("torch.fft", ("fftfreq", "rfftfreq"))):
         for name in names:
-            patches.wrap(owner, name, _factory)
+            patches.wrap(f"{owner}:{name}", _factory)
     for name in _METHODS:
-        patches.wrap(Tensor, name, _factory)
+        patches.wrap(f"torch:Tensor.{name}", _factory)
     for kind in _TENSOR_TYPES:
-        patches.set(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
-    patches.wrap(Tensor, "to", _device_after_self)
-    patches.wrap(Tensor, "type", _type)
-    patches.wrap(Tensor, "cuda", lambda _: _cuda())
+        patches.set(f"torch.cuda:{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+    patches.wrap("torch:Tensor.to", _device_after_self)
+    patches.wrap("torch:Tensor.type", _type)
+    patches.wrap("torch:Tensor.cuda", lambda _: _cuda())
     # A lazy weight knows the few methods that it allows by identity.
     lazy = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
-    patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, Tensor.to, Tensor.cuda])
+    patches.set(
+        "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
+        [*lazy._allowed_methods, Tensor.to, Tensor.cuda],
+    )
     for name in ("pin_memory", "record_stream"):
-        patches.wrap(Tensor, name, _unchanged)
-    patches.wrap(torch.UntypedStorage, "cuda", _unchanged)
-    patches.wrap(torch, "Generator", lambda real: lambda device="cpu": real(on_cpu(device)))
-    patches.wrap(_device.DeviceContext, "__init__", _device_after_self)
-    patches.wrap(torch.serialization, "default_restore_location", _device_after_self)
-    patches.wrap(DataLoader, "__init__", _without_pinning)
-    patches.once_imported("transformers.modeling_utils", partial(_load_on_cpu, patches))
+        patches.wrap(f"torch:Tensor.{name}", _unchanged)
+    patches.wrap("torch:UntypedStorage.cuda", _unchanged)
+    patches.wrap("torch:Generator", lambda real: lambda device="cpu": real(on_cpu(device)))
+    patches.wrap("torch.utils._device:DeviceContext.__init__", _device_after_self)
+    patches.wrap("torch.serialization:default_restore_location", _device_after_self)
+    patches.wrap("torch.utils.data:DataLoader.__init__", _without_pinning)
+    patches.replace("transformers.modeling_utils:PreTrainedModel.from_pretrained", _loading_on_cpu)
 
 
 def on_cpu(device: Any) -> Any:
@@ -115,9 +117,9 @@ def _without_pinning(original: Function) -> Function:
     return init
 
 
-def _load_on_cpu(patches: Patches, module: ModuleType) -> None:
+def _loading_on_cpu(method: Any) -> Any:
     """Given a CUDA `device_map`, transformers would question the driver."""
-    original = module.PreTrainedModel.from_pretrained.__func__
+    original = method.__func__
 
     @wraps(original)
     def from_pretrained(*args: Any, **kwargs: Any) -> Any:
@@ -128,4 +130,4 @@ def _load_on_cpu(patches: Patches, module: ModuleType) -> None:
             kwargs["device_map"] = on_cpu(places)
         return original(*args, **kwargs)
 
-    patches.set(module.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
+    return classmethod(from_pretrained)

@@ -19,9 +19,10 @@ from autoprec.torch_compat.patching import Function, Patches
 
 _DO_NOTHING = (
     *("init", "synchronize", "empty_cache", "set_device", "ipc_collect"),
-    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
+    "reset_peak_memory_stats",
     *("reset_accumulated_memory_stats", "set_per_process_memory_fraction"),
 )
+_DEPRECATED = ("reset_max_memory_allocated", "reset_max_memory_cached")
 _ZERO = (
     *("current_device", "memory_allocated", "max_memory_allocated"),
     *("memory_reserved", "max_memory_reserved"),
@@ -76,33 +77,33 @@ def show_gpu(patches: Patches, hardware: Hardware, is_user_file: Callable[[str],
         return wrap
 
     for name, answer in _answers(hardware).items():
-        patches.wrap(torch.cuda, name, for_user(answer))
-    for module in (torch.cuda, torch.accelerator):
+        patches.wrap(f"torch.cuda:{name}", for_user(answer), optional=name in _DEPRECATED)
+    for module in ("torch.cuda", "torch.accelerator"):
         # Even where there is a real GPU: the model is not on it.
-        patches.wrap(module, "is_available", for_user(_always(True), others=_always(False)))
-        patches.wrap(module, "device_count", for_user(_always(1), others=_always(0)))
-    patches.wrap(torch.accelerator, "current_accelerator", for_user(_always(torch.device("cuda"))))
-    patches.wrap(torch.accelerator, "synchronize", for_user(_always(None)))
+        patches.wrap(f"{module}:is_available", for_user(_always(True), others=_always(False)))
+        patches.wrap(f"{module}:device_count", for_user(_always(1), others=_always(0)))
+    patches.wrap("torch.accelerator:current_accelerator", for_user(_always(torch.device("cuda"))))
+    patches.wrap("torch.accelerator:synchronize", for_user(_always(None)))
     for name in ("range_push", "range_pop", "mark"):
-        patches.wrap(torch.cuda.nvtx, name, lambda _: _always(None))
+        patches.wrap(f"torch.cuda.nvtx:{name}", lambda _: _always(None))
     is_cuda = for_user(lambda tensor: tensor.is_cpu)(Tensor.is_cuda.__get__)  # type: ignore[attr-defined]
-    patches.set(Tensor, "is_cuda", property(is_cuda))
+    patches.set("torch:Tensor.is_cuda", property(is_cuda))
 
-    native_bf16 = _capability(hardware) >= (8, 0)
+    native_bf16 = hardware.capability >= (8, 0)
 
     def is_bf16_supported(including_emulation: bool = True) -> bool:
         return including_emulation or native_bf16
 
     # For every caller, since `autocast("cuda")` asks too.
-    patches.wrap(torch.cuda, "is_bf16_supported", lambda _: is_bf16_supported)
+    patches.wrap("torch.cuda:is_bf16_supported", lambda _: is_bf16_supported)
 
 
 def _answers(hardware: Hardware) -> dict[str, Function]:
-    major, minor = _capability(hardware)
+    major, minor = hardware.capability
     memory = int((hardware.memory_gib or 0) * 2**30)
     properties = SimpleNamespace(name=hardware.name, major=major, minor=minor, total_memory=memory)
     return {
-        **dict.fromkeys(_DO_NOTHING, _always(None)),
+        **dict.fromkeys((*_DO_NOTHING, *_DEPRECATED), _always(None)),
         **dict.fromkeys(_ZERO, _always(0)),
         **dict.fromkeys(("device", "stream"), _always(nullcontext())),
         **dict.fromkeys(("Stream", "current_stream", "default_stream"), _Stream),
@@ -118,11 +119,6 @@ def _answers(hardware: Hardware) -> dict[str, Function]:
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
     }
-
-
-def _capability(hardware: Hardware) -> tuple[int, int]:
-    major, _, minor = (hardware.compute_capability or "0.0").partition(".")
-    return int(major), int(minor or 0)
 
 
 def _always(value: Any) -> Function:

@@ -1,0 +1,139 @@
+"""torch's private names. One that is gone raises: on import, or where an object's is first read."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn, overrides
+from torch.optim import Optimizer
+from torch.utils import _python_dispatch
+
+# A module's own dictionaries. Unlike the public iterators, they can be written to.
+weight_slots = attrgetter("_parameters")
+buffer_slots = attrgetter("_buffers")
+child_slots = attrgetter("_modules")
+forward_hooks = attrgetter("_forward_hooks")
+forward_pre_hooks = attrgetter("_forward_pre_hooks")
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+version_of = attrgetter("_version")
+sparse_values = methodcaller("_values")  # whether or not it is coalesced
+sparse_indices = methodcaller("_indices")
+sparse_count = methodcaller("_nnz")
+swap_insides = torch._C._swap_tensor_impl
+has_storage = torch._C._has_storage
+
+running_node = torch._C._current_autograd_node
+next_node_number = torch._C._autograd._get_sequence_nr
+node_number = methodcaller("_sequence_nr")
+is_jit_tracing = torch._C._is_tracing
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass_type
+OpOverload = torch._ops.OpOverload
+schema_of = attrgetter("_schema")
+
+without_dispatch_modes = torch._C._DisableTorchDispatch
+without_function_modes = torch._C.DisableTorchFunction
+without_any_autocast = torch._C._DisableAutocast
+
+_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def without_autocast() -> Any:
+    """The CPU's."""
+    return torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)
+
+
+def is_composite(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def decomposed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def fake_tensors() -> Any:
+    """The module, which takes a second to import."""
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor
+
+
+def is_built(module: nn.Module) -> bool:
+    """False for one whose `__init__` has not yet got to `nn.Module`'s."""
+    return "_modules" in vars(module)
+
+
+def storage_owner(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_transforming() -> bool:
+    """Inside `vmap` or `torch.func.grad`, whose tensors cannot be kept."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_in_a_custom_function() -> bool:
+    """Such as reentrant checkpointing, which turns gradients off for a call that trains."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def lifted(mode: overrides.TorchFunctionMode) -> Any:
+    """A context without that mode, if it is the innermost."""
+    is_innermost = overrides._get_current_function_mode() is mode
+    return overrides._pop_mode_temporarily() if is_innermost else nullcontext()
+
+
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """In inference, it runs a whole transformer layer as one op, past its submodules."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+state_dict_hooks = attrgetter("_optimizer_state_dict_post_hooks")
+
+
+@contextmanager
+def step_hooks_run_once(optimizer: Optimizer) -> Iterator[None]:
+    """Around the whole block, however often the optimizer steps in it."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for hook in before.values():
+        hook(optimizer, (optimizer,), {})
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for hook in after.values():
+        hook(optimizer, (optimizer,), {})
+
+
+def scheduler_parts(scheduler: Any) -> list[Any]:
+    chains = torch.optim.lr_scheduler.SequentialLR, torch.optim.lr_scheduler.ChainedScheduler
+    return list(scheduler._schedulers) if isinstance(scheduler, chains) else []
+
+
+def copy_of_scheduler(scheduler: Any, optimizer: Any) -> Any:
+    twin = copy.copy(scheduler)
+    twin.optimizer = optimizer
+    if parts := scheduler_parts(scheduler):
+        twin._schedulers = [copy_of_scheduler(part, optimizer) for part in parts]
+    return twin
+
+
+def with_fresh_workers(loader: torch.utils.data.DataLoader[Any]) -> Any:
+    """A copy that shares no persistent workers with it."""
+    loader = copy.copy(loader)
+    loader._iterator = None
+    return loader
