@@ -1,9 +1,9 @@
 """Hold `tune`'s recipe against every set-up that an expert would try by hand on this CPU.
 
-    python benchmarks/best_by_hand.py [MODEL.py ...] [--runs N]
+    python benchmarks/best_by_hand.py [MODEL.py ...] [--runs N] [--compile]
 
-Each model is tuned without and with --compile. The recipes then take turns with all combinations
-of bf16 autocast, channels-last, a fused optimizer and torch.compile: one thread, process time.
+Each model is tuned as a script. Its recipe then takes turns with all combinations of bf16 autocast,
+channels-last, a fused optimizer and, with --compile, torch.compile: one thread, process time.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from as_script import write_script
 from tabulate import tabulate
 
 import autoprec
@@ -60,7 +61,10 @@ def by_recipe(job: Any, batch: Any, recipe: autoprec.Recipe) -> Step:
 
 def tuned(path: Path, compiled: bool) -> autoprec.Recipe:
     with tempfile.TemporaryDirectory() as out:
-        return autoprec.tune(path, device="cpu", compile=compiled, out=out, progress=False).recipe
+        command = [sys.executable, write_script(path.read_text(), Path(out))]
+        return autoprec.tune(
+            command, device="cpu", compile=compiled, out=out, progress=False
+        ).recipe
 
 
 def seconds(step: Step) -> float:
@@ -70,14 +74,18 @@ def seconds(step: Step) -> float:
     return time.process_time() - start
 
 
-def rows(path: Path, runs: int) -> list[list[str]]:
-    answers = {compiled: [tuned(path, compiled) for _ in range(runs)] for compiled in (False, True)}
+def rows(path: Path, runs: int, compiles: bool) -> list[list[str]]:
+    answers = {
+        compiled: [tuned(path, compiled) for _ in range(runs)] for compiled in {False, compiles}
+    }
     sys.path.insert(0, str(path.parent))
     job = importlib.import_module(path.stem)
     batch = next(iter(job.train_data()))
     has_bf16 = autoprec.probe(device="cpu").precisions["bf16-mixed"] == "accelerated"
     has_convolutions = any(weight.ndim == 4 for weight in job.build_model().parameters())
-    setups = list(product({False, has_bf16}, {False, has_convolutions}, *[(False, True)] * 2))
+    setups = list(
+        product({False, has_bf16}, {False, has_convolutions}, (False, True), {False, compiles})
+    )
     torch.compiler.reset()
     steps: dict[Any, Step] = {setup: by_hand(job, batch, *setup) for setup in setups}
     steps |= {recipes[0]: by_recipe(job, batch, recipes[0]) for recipes in answers.values()}
@@ -105,9 +113,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=Path, default=MODELS)
     parser.add_argument("--runs", type=int, default=1, help="tune this often, to see it repeat")
+    parser.add_argument("--compile", action="store_true", help="also with torch.compile")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 64  # so that no set-up by hand falls back to eager
     headers = ["Model", "Best by hand", "autoprec", "Share", "Same recipe"]
-    found = [row for model in arguments.models for row in rows(model, arguments.runs)]
+    found = [
+        row for model in arguments.models for row in rows(model, arguments.runs, arguments.compile)
+    ]
     print(tabulate(found, headers, tablefmt="github", disable_numparse=True))

@@ -3,7 +3,7 @@
     python benchmarks/fit_estimate.py CLONES [--cache FOLDER]
 
 CLONES is a folder with the repositories that measured_kernels.py names. The results go into
-autoprec/cost/calibration.py, gpus.csv and docs/estimate-model.md.
+autoprec/cost/calibration.py, gpus.csv and docs/benchmarks.md.
 """
 
 import argparse

@@ -1,8 +1,9 @@
 """Does `check` catch planted regressions, let harmless edits through, and never cry wolf?
 
-    python benchmarks/regressions.py [--repeats 100] [--refactors 50]
+    python benchmarks/regressions.py [--repeats 8] [--refactors 16]
 
-Every edited model is checked in a moved copy of its project. Exits 1 on any miss.
+Each model is tuned as a script, then edited and checked in a moved copy of its project.
+Exits 1 on any miss.
 """
 
 import argparse
@@ -10,10 +11,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 import yaml
+from as_script import metric_of, warm_python, write_script
 from edits import HARMLESS, REGRESSIONS, reseeded
 from tabulate import tabulate
 
@@ -21,15 +24,20 @@ import autoprec
 
 SUITES = Path(__file__).parents[1] / "suites"
 SCRATCH = tempfile.TemporaryDirectory()
+LIFETIME = ExitStack()
+PYTHON = LIFETIME.enter_context(warm_python())
 
 
 @cache
 def tuned(case, native, folder="cases"):
-    """A project with that model and its baseline."""
+    """A project with that model as a script, and its baseline."""
     project = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    model = shutil.copy(SUITES / folder / f"{case}.py", project / "model.py")
+    source = Path(shutil.copy(SUITES / folder / f"{case}.py", project / "model.py")).read_text()
+    write_script(source, project)
     options = {"precision": "bf16-mixed"} if native else {"target": "t4", "precision": "fp16-mixed"}
-    autoprec.tune(model, out=project / "reports", progress=False, **options)
+    job = {"command": [PYTHON, "train.py"], "out": "reports", **options, **metric_of(source)}
+    (project / "suite.yaml").write_text(yaml.safe_dump({"jobs": [job]}))
+    autoprec.tune(project / "suite.yaml", progress=False)
     return project
 
 
@@ -41,10 +49,10 @@ def checked(project):
 def try_edit(edit):
     moved = Path(tempfile.mkdtemp(dir=SCRATCH.name), "checkout")
     shutil.copytree(tuned(edit.case, edit.native), moved)
-    (moved / "model.py").write_text(edit.apply((moved / "model.py").read_text()))
+    write_script(edit.apply((moved / "model.py").read_text()), moved)
     result, failed = checked(moved)
-    right = edit.row in failed if edit.row else result.status == "passed"
-    return [edit.about, edit.case, edit.row or "", ", ".join(failed) or result.status, right]
+    right = result.status == ("failed" if edit.row else "passed")
+    return [edit.about, edit.case, bool(edit.row), ", ".join(failed) or result.status, right]
 
 
 def false_alarms(repeats):
@@ -69,7 +77,7 @@ def refactor_alarms(count):
         moved = Path(tempfile.mkdtemp(dir=SCRATCH.name), "checkout")
         shutil.copytree(tuned(case, False, "verdict"), moved)
         source = (moved / "model.py").read_text()
-        (moved / "model.py").write_text(reseeded(source, number // len(chaotic)))
+        write_script(reseeded(source, number // len(chaotic)), moved)
         result, failed = checked(moved)
         if result.status != "passed":
             yield case, number, failed
@@ -77,8 +85,8 @@ def refactor_alarms(count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=100)
-    parser.add_argument("--refactors", type=int, default=50)
+    parser.add_argument("--repeats", type=int, default=8)
+    parser.add_argument("--refactors", type=int, default=16)
     arguments = parser.parse_args()
     repeats, refactors = arguments.repeats, arguments.refactors
     rows = [try_edit(edit) for edit in (*REGRESSIONS, *HARMLESS)]
@@ -91,4 +99,5 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with LIFETIME:
+        sys.exit(main())

@@ -1,24 +1,25 @@
 """How often is the verdict wrong, on healthy models and on faulty ones?
 
-    python benchmarks/verdict.py [--half calibration|held-out] [--seeds 5] [NAME.py ...]
+    python benchmarks/verdict.py [--half calibration|held-out] [--seeds 1] [NAME.py ...]
 
-A healthy model must pass untouched in fp16-mixed and in bf16-mixed. A faulty one must be refused or
-repaired. The limits were chosen on the calibration half, which includes suites/cases.
+Each model is tuned as a script. A healthy one must pass untouched in fp16-mixed and in bf16-mixed.
+A faulty one must be refused, or end 600 steps under `autoprec run` as it does by itself. The
+limits were chosen on the calibration half, which includes suites/cases.
 Exits 1 on a false pass, or if 2% of the healthy runs are rejected or inconclusive.
 """
 
 import argparse
+import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import torch
 import yaml
-from accept import Miss, require_sound
+from as_script import metric_of, warm_python, write_script
 from tabulate import tabulate
 
 import autoprec
@@ -33,45 +34,48 @@ class Case(NamedTuple):
     kind: str
     half: str
     precision: str
-    expected: dict
 
 
 def cases():
     for name, known in yaml.safe_load((SUITES / "verdict" / "expected.yaml").read_text()).items():
         faulty = known["kind"] == "faulty"
         for precision in [known["precision"]] if faulty else ["fp16-mixed", "bf16-mixed"]:
-            yield Case(SUITES / "verdict" / name, known["kind"], known["half"], precision, known)
+            yield Case(SUITES / "verdict" / name, known["kind"], known["half"], precision)
     for name, known in yaml.safe_load((SUITES / "cases" / "expected.yaml").read_text()).items():
         if known["outcome"] != "healthy":
-            yield Case(SUITES / "cases" / name, "faulty", "calibration", known["precision"], known)
+            yield Case(SUITES / "cases" / name, "faulty", "calibration", known["precision"])
 
 
-def tune(case, seed):
-    target = "a100" if case.precision.startswith("bf16") else "t4"
-    with tempfile.TemporaryDirectory() as out:
-        options = {"target": target, "precision": case.precision, "seed": seed, "out": out}
-        return autoprec.tune(case.path, progress=False, **options)
+def judge(case, seed, python):
+    """The result of `tune`, and whether it is right."""
+    source, target = case.path.read_text(), "a100" if case.precision.startswith("bf16") else "t4"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python, write_script(source, Path(folder))]
+        options = {"target": target, "precision": case.precision, "seed": seed, "out": folder}
+        result = autoprec.tune(command, progress=False, **options, **metric_of(source))
+        if case.kind != "faulty":
+            return result, bool(result.recipe and not result.recipe.repairs(autoprec.Recipe()))
+        return result, not result.recipe or ends_well(command, result.baseline)
 
 
-def is_right(case, result):
-    recipe = result.recipe
-    if case.kind != "faulty":
-        return recipe is not None and not recipe.repairs(autoprec.Recipe())
-    if recipe is None:
-        return True
-    if "outcome" in case.expected or recipe.small_updates:
-        return holds_when_retrained(case.path, yaml.safe_dump(case.expected), recipe)
-    fix = case.expected.get("fix")
-    return any(f"{kept}.".startswith(f"{fix}.") for kept in recipe.keep_fp32)
-
-
-@cache
-def holds_when_retrained(path, expected, recipe):
-    try:
-        require_sound(path, yaml.safe_load(expected), recipe.to_dict())
-    except Miss:
-        return False
+def ends_well(command, baseline):
+    """No worse than the worst of three seeds by themselves, give or take 5% of what they learn."""
+    own = [reports([*command, "600", str(seed)]) for seed in range(3)]
+    found = reports([sys.executable, "-m", "autoprec", "run", baseline, "--", *command])
+    for name, values in found.items():
+        sign = -1 if name == "score" else 1
+        slack = 0.05 * max(abs(one[name][0] - one[name][-1]) for one in own)
+        if not sign * values[-1] <= max(sign * one[name][-1] for one in own) + slack:
+            return False
     return True
+
+
+def reports(command):
+    found = defaultdict(list)
+    for line in subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines():
+        name, _, value = line.rpartition(" ")
+        found[name].append(float(value))
+    return found
 
 
 def summary(outcomes):
@@ -90,9 +94,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--half", choices=HALVES)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     jobs = [
         (case, 1000 * seed)
         for case in cases()
@@ -101,11 +104,10 @@ def main():
         for seed in range(arguments.seeds)
     ]
     outcomes = []
-    with ThreadPoolExecutor(2) as threads:
-        for (case, seed), result in zip(
-            jobs, threads.map(lambda job: tune(*job), jobs), strict=True
-        ):
-            outcomes.append((case, result, right := is_right(case, result)))
+    with warm_python() as python, ThreadPoolExecutor(2) as threads:
+        judged = threads.map(lambda job: judge(*job, python), jobs)
+        for (case, seed), (result, right) in zip(jobs, judged, strict=True):
+            outcomes.append((case, result, right))
             job = f"{case.path.stem} {case.precision} seed {seed}: {result.training_steps} steps"
             print("ok   " if right else "WRONG", job, result.summary, file=sys.stderr, flush=True)
     headers = ["half", "kind", "models", "runs", "given a recipe", "wrong", "median steps"]

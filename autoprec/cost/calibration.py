@@ -1,6 +1,6 @@
 """The estimate's constants, as benchmarks/fit_estimate.py fits them to published measurements.
 
-docs/estimate-model.md says which measurements decide each one. A cycle is one clock tick of one
+docs/method.md says which measurements decide each one. A cycle is one clock tick of one
 streaming multiprocessor (SM).
 """
 

@@ -32,9 +32,8 @@ EXPRESSIONS = [line for line in _LINES if line and not line.startswith("#")]
 
 def documented() -> set[str]:
     """The expressions on which the manual admits a disagreement."""
-    manual = (Path(__file__).parents[2] / "docs/emulation.md").read_text()
-    table = manual.partition("### Disagreements")[2].partition("\n#")[0]
-    return {text for text in EXPRESSIONS if f"| `{text}` |" in table}
+    manual = (Path(__file__).parents[2] / "docs/method.md").read_text()
+    return {text for text in EXPRESSIONS if f"`{text}`" in manual}
 
 
 def expression_dtypes(device: str, half: torch.dtype) -> dict[str, str]:

@@ -186,7 +186,7 @@ def test_a_mounted_disk_as_root_and_as_an_ordinary_user(user, disk, overlaid):
         pytest.skip("needs root, user namespaces, and a system Python")
     with tempfile.TemporaryDirectory(dir="/tmp") as base:
         Path(base).chmod(0o755)
-        for part in ("sandbox", "core"):
+        for part in ("sandbox", "core", "torch_compat"):
             shutil.copytree(REPOSITORY / "autoprec" / part, Path(base, "autoprec", part))
         Path(base, "autoprec", "__init__.py").touch()
         script = [sys.executable, "-c", WITH_A_MOUNTED_DISK, base, str(user), disk]
