@@ -10,7 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from autoprec.recipes.recipe import Recipe
 from autoprec.step.applied import Applied
-from autoprec.step.layout import widened
+from autoprec.step.forwards import widened
 from autoprec.step.own_form import is_rounded, left_alone, scope
 from autoprec.torch_compat.internals import forward_pre_hooks
 

@@ -23,7 +23,7 @@ from autoprec.recipes.recipe import Recipe
 
 FORMAT = 3
 # The earlier ones lack only keys that are optional.
-_READABLE_FORMATS = ("1", "2", "3")
+_READABLE_FORMATS = [str(number) for number in range(1, FORMAT + 1)]
 FILE_NAME = "baseline.yaml"
 _WIDTH = 10_000  # a line that is wrapped anew would show in a diff
 _HEADER = "# Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.\n"

@@ -63,7 +63,7 @@ def not_compared(search: Search, reference: Run) -> str:
     lines = f" (as at {_few(reference.left_alone)})" if reference.left_alone else ""
     parts = [f"Left as written: evaluation, and any other call outside a training step{lines}."]
     if not script:
-        parts = ["Left as written under `apply`: every pass outside a training step."]
+        parts = ["Left as written: every pass outside a training step."]
     weights = {name: one for name, one in reference.movement.items() if not one.is_buffer}
     moved = [name for name, one in weights.items() if one.distances[-1]]
     for frozen, title in ((True, "Frozen in the trials"), (False, "Never reached by a gradient")):

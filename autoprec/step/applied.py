@@ -129,7 +129,9 @@ class Applied(Precision):
         """The batch with its floating-point tensors in the dtype of the weights."""
         if scope.left_alone:
             return batch
-        self._reopen_block()
+        if self._block_is_interrupted:  # by an earlier pass in the same block
+            self._block_is_interrupted = False
+            self.layout.hold_copies()
         if self.guard:
             self.guard.remember_batch(batch)
         return self.layout.cast(batch)
@@ -150,10 +152,19 @@ class Applied(Precision):
         """
         if not self._losses:
             raise AutoprecError("step() needs a backward() through the same object first")
+        if len(self._losses) < self.accumulate:
+            return False
+        trained = (weight for weight in self.updater.parameters if weight.grad is not None)
+        if self.layout.mode.master_weights and any(w.element_size() == 2 for w in trained):
+            raise AutoprecError(
+                "a half weight was unfrozen or added after the fp16-master recipe was applied, so "
+                "it has no fp32 copy; apply the recipe again after unfreezing"
+            )
         try:
-            return len(self._losses) >= self.accumulate and self._end_step()
+            return self.conclude()
         finally:
-            self._reopen_block()
+            self.clear()
+            self.advance_schedule()
 
     def advance_schedule(self) -> None:
         if self._scheduler and self.updater.updates:
@@ -162,25 +173,6 @@ class Applied(Precision):
             with warnings.catch_warnings():  # torch warns that no update has come first
                 warnings.filterwarnings("ignore", ".*lr_scheduler.step")
                 self._scheduler.step()
-
-    def _end_step(self) -> bool:
-        trained = (weight for weight in self.updater.parameters if weight.grad is not None)
-        if self.layout.mode.master_weights and any(w.element_size() == 2 for w in trained):
-            raise AutoprecError(
-                "a weight was unfrozen or added after the fp16-master recipe was applied, so it "
-                "has no fp32 copy; apply the recipe again after unfreezing"
-            )
-        try:
-            return self.conclude()
-        finally:
-            self.clear()
-            self.advance_schedule()
-
-    def _reopen_block(self) -> None:
-        """For a loop that makes several passes inside one `autocast` block."""
-        if self._block_is_interrupted:
-            self._block_is_interrupted = False
-            self.layout.hold_copies()
 
 
 def _fit_to_device(recipe: Recipe, device: torch.device) -> None:

@@ -1,8 +1,9 @@
 """How each weight is stored, and which modules run in fp32, in fp8 or compiled."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, update_wrapper
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,23 +15,30 @@ from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step.channels_last import convolution_weights, in_own_layout, to_channels_last
 from autoprec.step.compiled import compiled_call, entry_points, own_compiled_call
-from autoprec.step.fp8_linear import forward_in_fp8, in_fp8
+from autoprec.step.forwards import (
+    forward_in_fp32,
+    forward_in_half,
+    is_replaced,
+    own_forward,
+    widen_arguments,
+)
+from autoprec.step.fp8_linear import in_fp8
 from autoprec.step.own_form import (
     is_reordered,
     left_alone,
     own_dtype,
-    scope,
     store_as,
     swapped,
 )
-from autoprec.tensors.batches import TRAINING_FLOATS, cast_floats, tensors_in
-from autoprec.tensors.containers import map_leaves
+from autoprec.step.wrappers import moving_averages
+from autoprec.tensors.batches import TRAINING_FLOATS, cast_floats
 from autoprec.torch_compat.compiler import (
     COMPILED_CALL,
     backward_without_autocast,
     compiled_call_of,
 )
 from autoprec.torch_compat.internals import without_fast_path
+from autoprec.torch_compat.patching import Patches
 from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_allowed, tf32_matmuls
 
 # These take half inputs with fp32 weights by themselves, so they need no casts around them.
@@ -43,20 +51,25 @@ class Reach(NamedTuple):
     covered: set[Tensor]
     roundable: set[Tensor]
     """With half weights, these compute in half."""
-    trained: set[Tensor]
+    followers: set[Tensor]
+    """Among those, the weights that may be a moving average, whose small steps need fp32."""
 
 
 class Layout:
     """The model's half of a recipe. It can be installed before there is an optimizer.
 
-    In fp16-master the model's trained weights stay in fp32, and each pass gets fp16 copies. So
+    In fp16-master the model's weights stay in fp32, and each pass gets fp16 copies. So
     clipping, moving averages and checkpoints all see fp32.
     """
+
+    keeps_inputs_whole = False
+    """With half weights, autocast then rounds a value only where it meets a weight."""
 
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self.mode = recipe.precision
         self.model = model
-        self.autocasts, self.caches = self.mode.autocasts, recipe.autocast_cache
+        self.autocasts = self.mode.autocasts or (self.keeps_inputs_whole and self.mode.half_weights)
+        self.caches = recipe.autocast_cache
         self.compute_dtype: torch.dtype = getattr(torch, self.mode.compute.dtype)
         self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)
         self.device = next(model.parameters(), torch.empty(0)).device
@@ -67,10 +80,15 @@ class Layout:
             spared = self._kept | self._modules_named(recipe.fp8.skip, "fp8.skip")
             self.fp8_layers = fp8_layers(model, recipe.fp8, spared)
         self._spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
-        self._covered, roundable, trained = self._reach()
+        self._covered, roundable, followers = self._reach()
         floats = {tensor for tensor in roundable - self._spared if tensor.dtype in TRAINING_FLOATS}
         self._in_half = floats if self.mode.half_weights else set()
-        self.masters = self._in_half & trained if self.mode.master_weights else set()
+        weights = {w for w in self._in_half & {*model.parameters()} if not self._is_half_base(w)}
+        self.masters = weights if self.mode.master_weights else weights & followers
+        """They stay in fp32, and each pass gets half copies."""
+        # What an fp32 module hands on. Under autocast, a cast would bring an overflow back.
+        stores_half = self.mode.half_optimizer and not self.autocasts
+        self._handed_on = SimpleNamespace(dtype=self.storage_dtype if stores_half else None)
         self._copies: dict[Tensor, Tensor] = {}
         self._holding = ExitStack()
 
@@ -123,6 +141,7 @@ class Layout:
         if self.masters:
             self.drop_copies()
             copies = self._holding.enter_context(self.rounded(self.model))
+            self._holding.enter_context(self._handing_on_half())
             self._copies = copies if torch.is_grad_enabled() else {}
 
     def drop_copies(self) -> None:
@@ -132,11 +151,15 @@ class Layout:
         """For one block, the module holds half copies of its master weights."""
         return swapped(module, lambda w: w.to(self.storage_dtype) if w in self.masters else w)
 
-    def backward_pass(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
         """Activation checkpointing calls modules again, and they need the same copies."""
         self._holding.close()
-        copies = self._copies
-        return swapped(self.model, lambda w: copies.get(w, w)) if copies else nullcontext()
+        with ExitStack() as stack:
+            if copies := self._copies:
+                stack.enter_context(swapped(self.model, lambda w: copies.get(w, w)))
+                stack.enter_context(self._handing_on_half())
+            yield
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -160,7 +183,9 @@ class Layout:
                 stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
             elif self.masters or any(own_dtype(weight) != weight.dtype for weight in weights):
                 for module in entry_points(self.model):  # the batch may have been cast already
-                    stack.enter_context(module.register_forward_pre_hook(_widen, with_kwargs=True))
+                    stack.enter_context(
+                        module.register_forward_pre_hook(widen_arguments, with_kwargs=True)
+                    )
             if self.mode is Mode.TF32:
                 stack.enter_context(tf32_matmuls(allowed=self._had_tf32))
             stack.enter_context(left_alone(self.model))
@@ -176,12 +201,14 @@ class Layout:
 
     def _reach(self) -> Reach:
         tensors = {*self.model.parameters(), *self.model.buffers()}
-        return Reach(tensors, tensors, {w for w in self.model.parameters() if w.requires_grad})
+        return Reach(
+            tensors, tensors, moving_averages(self.model) if self.mode.half_optimizer else set()
+        )
 
     def _wrap_calls(self, replace: Callable[[Any, str, Any], None]) -> None:
         for module in self.model.modules():  # those of an earlier layout
-            if is_wrapper(module.forward):
-                replace(module, "forward", _own_forward(module))
+            if is_replaced(module.forward):
+                replace(module, "forward", own_forward(module))
             if (own := own_compiled_call(module)) is not compiled_call_of(module):
                 replace(module, COMPILED_CALL, own)
         for module in self._kept_needing_casts():
@@ -190,7 +217,7 @@ class Layout:
             for module in filter(is_norm_layer, self.model.modules()):
                 if not self._in_half.isdisjoint(module.parameters()):
                     wrapper = partial(
-                        _forward_in_half, module.forward, self.device.type, self.storage_dtype
+                        forward_in_half, module.forward, self.device.type, self.storage_dtype
                     )
                     replace(module, "forward", update_wrapper(wrapper, module.forward, updated=()))
         if settings := self._recipe.fp8:
@@ -213,7 +240,10 @@ class Layout:
     def _modules_in_fp32(self, names: Iterable[str]) -> set[nn.Module]:
         kept, modules = self._modules_named(names, "keep_fp32"), list(self.model.modules())
         if self.mode.master_weights:
-            kept.update(filter(is_norm_layer, modules))
+            # A sparse gradient cannot pass through a cast, and such a table is too large to copy.
+            kept.update(
+                m for m in modules if is_norm_layer(m) or getattr(m, "sparse", None) is True
+            )
         # A tied weight has one dtype, so all its owners must compute in it.
         while self.mode.half_weights and (owners := _other_owners(kept, modules)):
             kept.update(inner for owner in owners for inner in owner.modules())
@@ -238,70 +268,26 @@ class Layout:
                 return torch.float32
             if tensor in self._in_half:
                 return self.storage_dtype
-            # A frozen half-precision base, as under LoRA, would only be cast back by autocast.
-            is_frozen_base = not tensor.requires_grad and tensor.ndim > 1
             is_as_wanted = own_dtype(tensor) == tensor.dtype == self.compute_dtype
-            stays = is_as_wanted and (self.mode.half_optimizer or is_frozen_base)
+            stays = self._is_half_base(tensor) or (is_as_wanted and self.mode.half_optimizer)
             return tensor.dtype if stays else torch.float32
 
         tensors = (t for t in self._covered | self._spared if t.dtype in TRAINING_FLOATS)
         return [(t, dtype) for t in tensors if (dtype := dtype_for(t)) != t.dtype]
 
+    def _is_half_base(self, tensor: Tensor) -> bool:
+        """Frozen, as under LoRA, and loaded in half. In fp32 it would only be cast back."""
+        is_as_wanted = own_dtype(tensor) == tensor.dtype == self.compute_dtype
+        return is_as_wanted and not tensor.requires_grad and tensor.ndim > 1
+
+    def _handing_on_half(self) -> Patches:
+        patches = Patches()
+        patches.set_attribute(self._handed_on, "dtype", self.storage_dtype)
+        return patches
+
     def _in_fp32(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        # Under autocast the output stays fp32: casting it back would bring an overflow back.
-        output_dtype = self.storage_dtype if not self.autocasts else None
-        wrapper = partial(_forward_in_fp32, forward, self.device.type, output_dtype)
+        wrapper = partial(forward_in_fp32, forward, self.device.type, self._handed_on)
         return update_wrapper(wrapper, forward, updated=())
-
-
-def _forward_in_fp32(
-    forward: Callable[..., Any],
-    device_type: str,
-    output_dtype: torch.dtype | None,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    args, kwargs = _cast((args, kwargs), torch.float32)
-    with torch.autocast(device_type, enabled=False):
-        output = forward(*args, **kwargs)
-    return output if output_dtype is None or scope.left_alone else _cast(output, output_dtype)
-
-
-def _forward_in_half(
-    forward: Callable[..., Any], device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
-) -> Any:
-    """For a layer with half weights that autocast would run in fp32."""
-    if scope.left_alone:
-        return forward(*args, **kwargs)
-    args, kwargs = _cast((args, kwargs), dtype)
-    with torch.autocast(device_type, enabled=False):
-        return forward(*args, **kwargs)
-
-
-def _widen(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return widened((args, kwargs))
-
-
-def widened(value: Any, *, keep: torch.dtype | None = None) -> Any:
-    """In fp32. The very same object if it needs no cast: a model may fill a list that it gets."""
-    halves = {torch.float16, torch.bfloat16} - {keep}
-    if halves.isdisjoint(tensor.dtype for tensor in tensors_in(value)):
-        return value
-    return cast_floats(value, torch.float32)
-
-
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    """`cast_floats`, with the usual cases in a form that torch.compile traces without a break."""
-    scalars = (type(None), bool, int, float, str)
-    return map_leaves(
-        lambda leaf: leaf if type(leaf) in scalars else cast_floats(leaf, dtype), value
-    )
-
-
-def is_wrapper(forward: Any) -> bool:
-    """Whether this is what a layout has put in place of a module's `forward`."""
-    return getattr(forward, "func", None) in (_forward_in_fp32, _forward_in_half, forward_in_fp8)
 
 
 def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -> list[nn.Linear]:
@@ -310,17 +296,11 @@ def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -
         module
         for module in model.modules()
         if isinstance(module, nn.Linear)
-        and getattr(_own_forward(module), "__func__", None) is nn.Linear.forward
+        and getattr(own_forward(module), "__func__", None) is nn.Linear.forward
         and module not in spared
         and module.weight.dtype in (torch.float32, torch.bfloat16)
         and all(side and side % settings.alignment == 0 for side in module.weight.shape)
     ]
-
-
-def _own_forward(module: nn.Module) -> Any:
-    """Its class's, or what the user has put in its place, as some LoRA code does."""
-    forward: Any = module.forward
-    return forward.args[0] if is_wrapper(forward) else forward
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:

@@ -97,7 +97,8 @@ def swapped(
         for weights, name, weight in slots:
             weights[name] = weight
         for weight, version in versions.items():
-            if version_of(copies[weight]) != version:  # as by load_state_dict, or a constraint
+            # As by a constraint. A frozen weight's moving average is often kept through `data`.
+            if version_of(copies[weight]) != version or not weight.requires_grad:
                 new = copies[weight].detach()  # a master keeps the bits that its copy never had
                 weight.data.copy_(torch.where(weight.data.to(new.dtype) == new, weight.data, new))
 

@@ -1,7 +1,8 @@
-"""What a model arrives with: wrappers, lazy weights, half weights."""
+"""What a model arrives with: wrappers, lazy weights, half weights, moving averages."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from autoprec.core.errors import AutoprecError
 from autoprec.torch_compat.compiler import without_compile_wrapper
@@ -56,3 +57,21 @@ def widen_trained_weights(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype in HALF:
             parameter.data = parameter.data.float()
+
+
+def moving_averages(model: nn.Module) -> set[Tensor]:
+    """The weights of each `AveragedModel`, and of each frozen part that has a trained twin."""
+    found: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, AveragedModel)
+    ]
+    for parent in model.modules():
+        if not isinstance(parent, nn.Sequential | nn.ModuleList):  # whose layers are alike anyway
+            parts = {
+                m: [w.shape for w in m.parameters()]
+                for m in parent.children()
+                if not has_lazy_weights(m)
+            }
+            trained = [m for m in parts if any(weight.requires_grad for weight in m.parameters())]
+            shapes = [parts[module] for module in trained]
+            found += [m for m in parts if m not in trained and parts[m] in shapes]
+    return {weight for module in found for weight in module.parameters()}

@@ -221,10 +221,10 @@ def test_applying_again_to_an_optimizer_that_holds_masters(second):
     torch.testing.assert_close(flat(model), flat(twin), atol=3e-3, rtol=0)
 
 
-def test_a_weight_unfrozen_later_is_not_trained_without_a_master():
+def test_a_half_base_that_is_unfrozen_later_is_not_trained_without_a_master():
     model, _ = twins()
     optimizer = optim.Adam(model.parameters())
-    model[0].requires_grad_(False)
+    model[0].requires_grad_(False).half()
     precision = autoprec.apply(recipe("fp16-master"), model, optimizer)
     model[0].requires_grad_(True)
     with pytest.raises(AutoprecError, match="apply the recipe again after unfreezing"):

@@ -16,8 +16,8 @@ from autoprec.torch_compat.patching import MissingName, Patches
 
 SOURCES = sorted(Path(autoprec.__file__).parent.rglob("*.py"))
 TREES = {path: ast.parse(path.read_bytes()) for path in SOURCES}
-# Python's own, and Accelerate's.
-OTHERS = {"_replace", "_getframe", "_exit", "_accelerate_step_called"}
+# Python's own, Accelerate's and Lightning's.
+OTHERS = {"_replace", "_getframe", "_exit", "_accelerate_step_called", "_combined_loader"}
 
 
 def is_private(name):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 from autoprec.core.errors import AutoprecError
@@ -56,7 +57,8 @@ def trainer_for(owner: Any, batches: int | None = None, accumulate: int = 1) -> 
         )
     trainer.state.fn = import_module(f"{name}.trainer.states").TrainerFn.FITTING
     trainer.training, trainer.fit_loop.max_batches = True, batches or math.inf
-    trainer.fit_loop.setup_data = lambda: None  # the data is not the Trainer's to load
+    # Or it would load the data itself, to count its steps.
+    trainer.fit_loop._combined_loader = SimpleNamespace(iterables=range(batches or 0))
     return trainer
 
 

@@ -33,7 +33,7 @@ from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
 from autoprec.recipes.recipe import Recipe
-from autoprec.step import layout as layouts
+from autoprec.step import forwards
 from autoprec.step.guard import Guard
 from autoprec.step.own_form import scope
 from autoprec.step.updater import Updater, needs_closure
@@ -385,7 +385,7 @@ def _reduce_without_layout(module: nn.Module, protocol: int) -> Any:
     if not (isinstance(state, dict) and "forward" in state):
         return reduced
     forward, state = state["forward"], dict(state)
-    state["forward"] = forward = forward.args[0] if layouts.is_wrapper(forward) else forward
+    state["forward"] = forward = forward.args[0] if forwards.is_replaced(forward) else forward
     if getattr(forward, "__func__", None) is type(module).forward:
         del state["forward"]
     return (*reduced[:2], state, *reduced[3:])

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
-from autoprec.recipes.recipe import Recipe
-from autoprec.step.layout import BATCH_NORMS, Layout, Reach, widened
+from autoprec.step.forwards import widened
+from autoprec.step.layout import BATCH_NORMS, Layout, Reach
 from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.torch_compat.tf32_switches import tf32_matmuls
@@ -35,10 +35,7 @@ class ScriptLayout(Layout):
     """
 
     model: Models
-
-    def __init__(self, recipe: Recipe, model: Models) -> None:
-        super().__init__(recipe, model)
-        self.autocasts = self.mode.half is not None
+    keeps_inputs_whole = True
 
     def call(
         self, stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, how: Handling
@@ -66,7 +63,7 @@ class ScriptLayout(Layout):
         buffers = {buffer for module in self.model.reduced for buffer in module.buffers()}
         norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
         roundable = self.model.may_be_rounded() - {w for m in norms for w in m.parameters()}
-        return Reach(self.model.reduced_weights() | buffers, roundable, roundable)
+        return Reach(self.model.reduced_weights() | buffers, roundable, set())
 
     def _turn_tf32_on(self) -> None:
         """Left to `products`."""

@@ -1,0 +1,70 @@
+"""What a layout puts in place of a module's `forward`."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.step.fp8_linear import forward_in_fp8
+from autoprec.step.own_form import scope
+from autoprec.tensors.batches import cast_floats, tensors_in
+from autoprec.tensors.containers import map_leaves
+
+
+def forward_in_fp32(
+    forward: Callable[..., Any],
+    device_type: str,
+    handed_on: SimpleNamespace,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    args, kwargs = _cast((args, kwargs), torch.float32)
+    with torch.autocast(device_type, enabled=False):
+        output = forward(*args, **kwargs)
+    dtype = handed_on.dtype
+    return output if dtype is None or scope.left_alone else _cast(output, dtype)
+
+
+def forward_in_half(
+    forward: Callable[..., Any], device_type: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For a layer with half weights that autocast would run in fp32."""
+    if scope.left_alone:
+        return forward(*args, **kwargs)
+    args, kwargs = _cast((args, kwargs), dtype)
+    with torch.autocast(device_type, enabled=False):
+        return forward(*args, **kwargs)
+
+
+def widen_arguments(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return widened((args, kwargs))
+
+
+def widened(value: Any, *, keep: torch.dtype | None = None) -> Any:
+    """In fp32. The very same object if it needs no cast: a model may fill a list that it gets."""
+    halves = {torch.float16, torch.bfloat16} - {keep}
+    if halves.isdisjoint(tensor.dtype for tensor in tensors_in(value)):
+        return value
+    return cast_floats(value, torch.float32)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    """`cast_floats`, with the usual cases in a form that torch.compile traces without a break."""
+    scalars = (type(None), bool, int, float, str)
+    return map_leaves(
+        lambda leaf: leaf if type(leaf) in scalars else cast_floats(leaf, dtype), value
+    )
+
+
+def is_replaced(forward: Any) -> bool:
+    """Whether this is what a layout has put in place of a module's `forward`."""
+    return getattr(forward, "func", None) in (forward_in_fp32, forward_in_half, forward_in_fp8)
+
+
+def own_forward(module: nn.Module) -> Any:
+    """Its class's, or what the user has put in its place, as some LoRA code does."""
+    forward: Any = module.forward
+    return forward.args[0] if is_replaced(forward) else forward
