@@ -14,6 +14,7 @@ from autoprec.core.files import shown
 from autoprec.core.records import validate
 from autoprec.hardware.catalogue import find_gpu
 from autoprec.hardware.devices import Hardware
+from autoprec.jobs import notebook
 from autoprec.jobs.options import EstimateOptions, Method, Options, Permits
 from autoprec.jobs.progress import Progress
 from autoprec.jobs.results import (
@@ -413,6 +414,8 @@ def _inline(result: Answer, render: Callable[[Answer], str]) -> Answer:
 def _source(model: PathLike | Workload | Sequence[PathLike]) -> Path | Workload | Script:
     if isinstance(model, list | tuple):
         return Script.here(model)
+    if isinstance(model, str | os.PathLike) and Path(model).suffix == notebook.SUFFIX:
+        return Script.here([model])
     if not isinstance(model, str | os.PathLike | Workload):
         raise AutoprecError(
             "expected a command's words, a model file's path or an autoprec.Workload, not a "

@@ -1,9 +1,9 @@
 """A step under `autoprec run`, guard on, against the same recipe written by hand.
 
-    python benchmarks/run_overhead.py
+    python benchmarks/run_overhead.py [--memory]
 
-Two processes take turns step by step, A-B-B-A, on one thread each. A block is two of the guard's
-periods, so it includes the steps that measure headroom. Both use CUDA's arithmetic, emulated.
+Two processes take turns, A-B-B-A, on one thread each, in the CPU's own half precision. The short
+steps are bound by the host, as a GPU's often are. `--memory` follows one run for 100,000 steps.
 """
 
 import os
@@ -12,40 +12,57 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
+import psutil
 import torch
 import yaml
-from common import MODELS, loss
 from tabulate import tabulate
-
-import autoprec
-from autoprec.emulation.numerics import cuda_numerics
+from torch import nn
 
 ANY_BASELINE = Path(__file__).parents[1] / "tests" / "formats" / "2" / "emulated.yaml"
-DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
-BLOCKS, STEPS, SCALE = 3, autoprec.Guard().watch_every, 1024.0
+DTYPES = {"fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+SCALE, BLOCKS, STEPS_PER_BLOCK, SECONDS_PER_TURN = 1024.0, 3, 100, 0.02
 # glibc otherwise gives memory back at a threshold that each process arrives at by chance.
 STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# Blocks, width, batch and the layer between them.
+MODELS = {
+    "shallow": (2, 64, 64, nn.Identity),
+    "deep": (10, 8, 8, nn.LayerNorm),
+    "batch norm": (8, 8, 8, nn.BatchNorm1d),
+    "large": (4, 192, 128, nn.LayerNorm),
+    "tiny": (1, 4, 4, nn.Identity),
+}
 
 
 def train(name, mode=None):
     """The training script. With `mode`, it is the loop from PyTorch's mixed-precision recipe."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model, batch = MODELS[name]()
+    blocks, width, batch, norm = MODELS[name]
+    layers = [f(width) for _ in range(blocks) for f in (lambda n: nn.Linear(n, n), norm, nn.ReLU)]
+    model = nn.Sequential(*layers, nn.Linear(width, 4))
+    inputs, labels = torch.randn(batch, width), torch.randint(4, (batch,))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
     scaler = torch.amp.GradScaler("cpu", SCALE, enabled=mode == "fp16-mixed")
-    with cuda_numerics(half=True, tf32=False):
-        for _ in sys.stdin:
-            start = time.process_time()
-            with torch.autocast("cpu", DTYPES.get(mode), enabled=bool(mode)):
-                value = loss(model, batch)
-            scaler.scale(value).backward()
-            scaler.step(optimizer)
-            scaler.update()
+
+    def by_hand():
+        with torch.autocast("cpu", DTYPES[mode]):
+            loss = nn.functional.cross_entropy(model(inputs), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    def plain():
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+
+    for steps in map(int, sys.stdin):
+        start = time.process_time()
+        for _ in range(steps):
+            by_hand() if mode else plain()
             optimizer.zero_grad()
-            print(time.process_time() - start, flush=True)
+        print((time.process_time() - start) / steps, flush=True)
 
 
 def start(*words):
@@ -53,35 +70,52 @@ def start(*words):
     return subprocess.Popen([sys.executable, *words], env=os.environ | STEADY_MALLOC, **pipes)
 
 
-def turn(process):
-    print(file=process.stdin)
+def start_under_run(name, mode, baseline):
+    saved = yaml.safe_load(ANY_BASELINE.read_text())
+    saved["recipe"] = {"precision": mode, "autocast_cache": True}
+    saved["recipe"] |= {"loss_scale": {"init": SCALE}} if mode == "fp16-mixed" else {}
+    saved["hardware"]["kind"] = "cpu"  # so that nothing is emulated
+    baseline.write_text(yaml.safe_dump(saved, sort_keys=False))
+    return start("-m", "autoprec", "run", baseline, "--", sys.executable, __file__, name)
+
+
+def turn(process, steps):
+    """Seconds per step."""
+    print(steps, file=process.stdin)
     return float(process.stdout.readline())
 
 
 def measure(name, mode, baseline):
-    saved = yaml.safe_load(ANY_BASELINE.read_text())
-    saved["recipe"] = {"precision": mode, "autocast_cache": True}
-    saved["recipe"] |= {"loss_scale": {"init": SCALE}} if mode == "fp16-mixed" else {}
-    saved["hardware"]["kind"] = "cpu"  # the script has its own emulation
-    baseline.write_text(yaml.safe_dump(saved, sort_keys=False))
-    run = ("-m", "autoprec", "run", baseline, "--", sys.executable)
-    with start(__file__, name, mode) as by_hand, start(*run, __file__, name) as hooked:
+    with start(__file__, name, mode) as by_hand, start_under_run(name, mode, baseline) as hooked:
         order = (by_hand, hooked, hooked, by_hand)
-        list(map(turn, order))
-        rounds = [[list(map(turn, order)) for _ in range(STEPS)] for _ in range(BLOCKS)]
-    blocks = [list(map(fmean, zip(*block, strict=True))) for block in rounds]
-    ratios = [(b + c) / (a + d) for a, b, c, d in blocks]
-    milliseconds = 1000 * median((a + d) / 2 for a, _, _, d in blocks)
-    return name, mode, milliseconds, median(ratios), min(ratios), max(ratios)
+        steps = max(1, round(SECONDS_PER_TURN / [turn(one, 3) for one in order][-1]))
+        ratios, times = [], []
+        for _ in range(BLOCKS):  # each has some of the steps that measure headroom
+            rounds = -(-STEPS_PER_BLOCK * min(steps, 4) // (2 * steps))
+            turns = [[turn(one, steps) for one in order] for _ in range(rounds)]
+            a, b, c, d = map(sum, zip(*turns, strict=True))
+            ratios.append((b + c) / (a + d))
+            times.append(1000 * (a + d) / (2 * rounds))
+    return name, mode, median(times), median(ratios), min(ratios), max(ratios)
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder:
-        baseline = Path(folder, "baseline.yaml")
-        rows = [measure(name, mode, baseline) for name in MODELS for mode in DTYPES]
+def speed(baseline):
+    rows = [measure(name, mode, baseline) for name in list(MODELS)[:-1] for mode in DTYPES]
     headers = ["model", "mode", "by hand, ms", "under run", "lowest", "highest"]
-    print(tabulate(rows, headers, "github", floatfmt=["", "", ".0f", *[".3f"] * 3]))
+    print(tabulate(rows, headers, "github", floatfmt=["", "", ".1f", *[".3f"] * 3]))
+
+
+def memory(baseline):
+    with start_under_run("tiny", "fp16-mixed", baseline) as hooked:
+        for tenth in range(1, 11):
+            turn(hooked, 10_000)
+            resident = psutil.Process(hooked.pid).memory_info().rss
+            print(f"step {10_000 * tenth:,}: {resident / 2**20:.2f} MiB")
 
 
 if __name__ == "__main__":
-    train(*sys.argv[1:]) if sys.argv[1:] else main()
+    if sys.argv[1:] and sys.argv[1] in MODELS:
+        train(*sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            (memory if "--memory" in sys.argv else speed)(Path(folder, "baseline.yaml"))

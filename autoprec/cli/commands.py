@@ -39,8 +39,8 @@ def autoprec() -> None:
 def tune(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
     """Find the fastest recipe that passes, and save its baseline.
 
-    COMMAND starts your training script, as in `-- python train.py --lr 3e-4`. MODEL is a model
-    file (`autoprec init` writes one) or a suite.
+    COMMAND starts your training script, as in `-- python train.py --lr 3e-4`. MODEL is a
+    notebook, a model file (`autoprec init` writes one) or a suite.
     """
     from autoprec import api
     from autoprec.jobs.results import SuiteResult

@@ -22,13 +22,14 @@ def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoRetur
             f"`autoprec run {shown(path)} -- python train.py`"
         )
     script = script.revealed()
-    script.require_python()
+    script.require_runnable()
     settings = RunSettings(
         script=script.hidden(),
         recipe=baseline.recipe,
         hardware=baseline.hardware,
         guard=guard,
         calls=baseline.calls,
+        half_only=baseline.half_only,
         trial_steps=baseline.options.steps,
     )
     os.chdir(script.folder)
@@ -37,6 +38,6 @@ def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoRetur
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
-        os.execvpe(script.command[0], script.command, environment)
+        os.execvpe(script.launch[0], script.launch, environment)
     except OSError as error:
         raise AutoprecError(f"cannot run '{script.command[0]}': {error.strerror}") from None

@@ -25,7 +25,8 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 # Code that reaches a worker by value, as a notebook's does. Newer cloudpickle drops the name.
 _WITHOUT_A_FILE = re.compile(
-    r"<dynamic-code>|<ipython-input-.*|.*[/\\](ipykernel_\d+[/\\]|ipython-input-)\d+\.py"
+    r"<dynamic-code>|<timed e\w+>|<ipython-input-.*"
+    r"|.*[/\\](ipykernel_\d+[/\\]|ipython-input-)\d+\.py"
 )
 _QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 

@@ -107,11 +107,15 @@ class Stopwatch:
 
     def _update(self) -> None:
         """Never skipped: a step without its update would look fast."""
-        precision = self.precision
-        overflowed = precision.scaler and not math.isfinite(precision.read().gradient_norm)
-        if overflowed and not self._context.setup.emulated:  # an estimate must not count this
-            bulk.zero_(precision.updater.gradients())
-            precision.forget_norm()
+        precision, setup = self.precision, self._context.setup
+        is_guarded = setup.script and not self._recipe.is_plain_fp32  # as `run` will have it
+        if setup.emulated and precision.scaler:
+            precision.read()  # an estimate must not count what follows an overflow
+        elif not setup.emulated and (precision.scaler or is_guarded):
+            if not precision.scaler and precision.updater.may_skip_on_device:
+                bulk.non_finite(precision.updater.gradients())
+            elif not math.isfinite(precision.screen().gradient_norm):
+                bulk.zero_(precision.updater.gradients())
         with calling("the optimizer's step()"):
             precision.update()
         precision.clear()

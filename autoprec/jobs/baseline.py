@@ -50,6 +50,8 @@ class Baseline(Record):
     recipe: Recipe
     calls: tuple[Call, ...] | None = None
     """Those of a script that the recipe was tested on. `run` reduces no others."""
+    half_only: tuple[str, ...] = ()
+    """A script's kernels that take only 16 bits, and get them under any recipe."""
     reference: Recipe
     """The fp32 settings that the recipe is held against."""
     options: Method

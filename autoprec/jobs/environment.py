@@ -12,4 +12,4 @@ def hooked(environment: Mapping[str, str], purpose: str, settings: str) -> dict[
     """`purpose` is TRIAL or RUN, the variable that will hold the settings."""
     path = os.pathsep.join(filter(None, [str(_FOLDER), environment.get("PYTHONPATH")]))
     others = {name: value for name, value in environment.items() if name not in (TRIAL, RUN)}
-    return others | {"PYTHONPATH": path, purpose: settings}
+    return others | {"PYTHONPATH": path, "AUTOPREC_STARTUP": str(_FOLDER), purpose: settings}

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -16,11 +17,10 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.files import located, relative, shown
 from autoprec.core.records import Record
 from autoprec.hardware.devices import Hardware
+from autoprec.jobs import notebook
 from autoprec.recipes.calls import Call
 from autoprec.recipes.recipe import Recipe
 
-_PYTHON = re.compile(r"python[\d.]*t?(\.exe)?", re.IGNORECASE)
-_LAUNCHERS = ("torchrun", "accelerate")
 _LAUNCHER_MODULES = ("torch.distributed", "accelerate")
 
 
@@ -57,16 +57,31 @@ class Script(Record):
     @property
     def entry(self) -> str:
         """The file, module or program that trains, whatever launches it."""
-        for before, word in pairwise(("", *self.command)):
+        words = [
+            part
+            for before, word in pairwise(("", *self.command))
+            for part in (word.split() if before in ("-c", "-lc") else [word])  # a shell's line
+        ]
+        for before, word in pairwise(("", *words)):
             is_module = before in ("-m", "--module") and not word.startswith(_LAUNCHER_MODULES)
             if is_module or (word.endswith(".py") and not word.startswith("-")):
                 return word
-        return self.command[0]
+        return next((word for word in words if word.endswith(".sh")), self.command[0])
+
+    @property
+    def is_notebook(self) -> bool:
+        return self.command[0].endswith(notebook.SUFFIX)
+
+    @property
+    def launch(self) -> tuple[str, ...]:
+        """The words that start it."""
+        runner = sys.executable, "-m", "autoprec.frontends.script.notebook"
+        return (*runner, *self.command) if self.is_notebook else self.command
 
     @property
     def name(self) -> str:
         """For its folder under `reports/`."""
-        return Path(self.entry).name.removesuffix(".py").rpartition(".")[2]
+        return re.sub(r"\.(py|sh|ipynb)$", "", Path(self.entry).name).rpartition(".")[2]
 
     def relative_to(self, folder: Path) -> "Script":
         return self.replace(folder=relative(Path(self.folder), folder))
@@ -74,40 +89,36 @@ class Script(Record):
     def located_from(self, folder: Path) -> "Script":
         return self.replace(folder=str(located(self.folder, folder)))
 
-    def require_python(self) -> None:
-        """autoprec gets into the command through Python's start-up, so it must have one."""
+    def require_runnable(self) -> None:
         program, *arguments = self.command
         if not Path(self.folder).is_dir():
             raise AutoprecError(f"the script's folder, {shown(self.folder)}, does not exist")
+        if self.is_notebook:
+            if arguments:
+                raise AutoprecError(f"a notebook takes no arguments, but {program} was given some")
+            notebook.code_cells(Path(self.folder, program))
+            return
         found = shutil.which(Path(self.folder, program) if os.sep in program else program)
         if found is None:
             advice = f"; start it as `python {self}`" if program.endswith(".py") else ""
-            if not arguments and " " in program:
+            if program.endswith(".sh"):
+                advice = f"; start it as `bash {self}`"
+            elif not arguments and " " in program:
                 advice = "; give its words without quotes around them all"
             elif "=" in program:
-                advice = "; set variables before `autoprec`, and the script inherits them"
+                advice = "; put `env` before the variables, or set them before `autoprec`"
             program = self.hidden().command[0]
             raise AutoprecError(f"the command '{program}' was not found, or cannot be run{advice}")
-        if _PYTHON.fullmatch(Path(found).name):
+        if program.rpartition(os.sep)[2].startswith("python"):
             switches = takewhile(lambda word: word.startswith("-") and word != "-m", arguments)
             if deaf := next((s for s in switches if re.fullmatch(r"-[A-Za-z]*[EIS]\w*", s)), None):
                 raise AutoprecError(f"`python {deaf}` would keep autoprec out; leave {deaf} out")
-        elif Path(found).stem not in _LAUNCHERS and not _has_python_shebang(Path(found)):
-            raise AutoprecError(
-                f"'{program}' is not Python. Give the command that it ends up running, which "
-                "starts with python, torchrun or accelerate launch"
-            )
 
 
 def program_of(source: Path | Script | None) -> Path | None:
     """The file that a baseline belongs to, whatever arguments a script is given."""
     path = Path(source.folder, source.entry) if isinstance(source, Script) else source
     return path and path.resolve()
-
-
-def _has_python_shebang(path: Path) -> bool:
-    with path.open("rb") as file:
-        return re.match(rb"#!.*python[\d.]*\s*$", file.readline(512)) is not None
 
 
 class RunSettings(Record):
@@ -118,4 +129,5 @@ class RunSettings(Record):
     hardware: Hardware
     guard: bool
     calls: tuple[Call, ...] | None
+    half_only: tuple[str, ...]
     trial_steps: int

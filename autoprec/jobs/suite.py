@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.records import KeyPath, Record
+from autoprec.jobs import notebook
 from autoprec.jobs.options import Options
 from autoprec.jobs.script import Command, Script
 from autoprec.jobs.yaml_file import YamlFile
@@ -109,7 +110,9 @@ def _source(entry: _Entry, file: YamlFile, keys: KeyPath) -> Path | Script:
     if entry.command:
         folder = file.locate(entry.folder or ".", (*keys, "folder"))
         return Script(command=entry.command, folder=str(folder))
-    return file.locate(entry.model or "", (*keys, "model"))
+    path = file.locate(entry.model or "", (*keys, "model"))
+    is_notebook = path.suffix == notebook.SUFFIX
+    return Script(command=(path.name,), folder=str(path.parent)) if is_notebook else path
 
 
 def _names(entry: _Entry, model: Path | Script) -> list[str]:

@@ -27,6 +27,7 @@ from autoprec.process.journal import Journal
 from autoprec.process.messages import AccidentError, Watch
 from autoprec.process.pool import LocalPool, Pool, probe_machine
 from autoprec.sandbox.scratch import scratch_folder
+from autoprec.trials.allowances import Allowances, Saving
 from autoprec.trials.basic_tasks import Inspect
 from autoprec.trials.profile import Profile
 from autoprec.trials.setup import Purpose, Setup
@@ -57,7 +58,7 @@ def resolve_target(options: Options) -> tuple[Options, Hardware | None]:
 
 def require_files(source: Source, options: Options) -> None:
     if isinstance(source, Script):
-        source.require_python()
+        source.require_runnable()
         for name in _NOT_FOR_SCRIPTS:
             if getattr(options, name) != Options.model_fields[name].default:
                 flag = f"--{name.replace('_', '-')}"
@@ -94,14 +95,16 @@ class Executor:
         self._counting = threading.Lock()
         self._watch = _watch(options, progress)._replace(advance=self._advance)
         progress.stage("starting the script" if setup.script else "loading the model", 0)
+        self.allowances = Allowances()
         try:
-            self.profile = self.run(Inspect())
+            self.profile = self._inspect()
         except AccidentError as accident:
             raise _with_wheel_advice(accident_in_fp32(accident.fault)) from None
         except AutoprecError as error:
             raise _with_wheel_advice(error) from None
         except OutOfTime:
             raise OutOfTime("the budget ran out while the model was loading") from None
+        self.allowances = self.allowances.replace(half_only=self.profile.half_only)
         self.method = self.method.replace(trial_batch=self.profile.trial_batch)
         for warning in () if self.emulated else self.hardware.warnings:
             progress.tell(f"warning: {warning}")
@@ -129,7 +132,17 @@ class Executor:
                 "Use --target to answer for a GPU that can."
             )
 
+    def save_memory(self) -> bool:
+        """After a script has run out of it in fp32. Returns whether there is more to try."""
+        if can := self.script is not None and self.allowances.saving < max(Saving):
+            self.allowances = self.allowances.replace(saving=Saving(self.allowances.saving + 1))
+        return can
+
+    def has_answer(self, task: Task[Any]) -> bool:
+        return self.journal.get(task.replace(allowances=self.allowances)) is not None
+
     def run(self, task: Task[Answer]) -> Answer:
+        task = task.replace(allowances=self.allowances)
         answer = self.journal.get(task)
         if answer is None:
             fresh = self._perform(task, self._watch)
@@ -149,7 +162,7 @@ class Executor:
         if size == 1 or self.profile.ranks > 1:  # two launches would want the same port
             return
         wanted: list[Task[Any]] = []
-        for task in tasks:
+        for task in (task.replace(allowances=self.allowances) for task in tasks):
             if task not in wanted and self.journal.get(task) is None:
                 wanted.append(task)
 
@@ -170,6 +183,14 @@ class Executor:
                     future.exception()  # `run` raises it again if the task is ever needed
             finally:
                 abandoned.set()
+
+    def _inspect(self) -> Profile:
+        while True:
+            try:
+                return self.run(Inspect())
+            except AccidentError as accident:
+                if not (accident.fault.kind == "out-of-memory" and self.save_memory()):
+                    raise
 
     def _perform(self, task: Task[Any], watch: Watch) -> Record:
         watch.check()

@@ -20,6 +20,7 @@ from autoprec.process.containment import Message, sandbox_for, stop_for, with_sa
 from autoprec.process.worker import cause_of_death
 from autoprec.sandbox import denials, layers
 from autoprec.sandbox.launch import Sandbox
+from autoprec.sandbox.programs import is_python
 from autoprec.trials.basic_tasks import Inspect
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import Task
@@ -53,7 +54,14 @@ class ScriptRunner:
 
     @cached_property
     def _sandbox(self) -> Sandbox:
-        return sandbox_for(self._setup, *self._folders)
+        sandbox, script = sandbox_for(self._setup, *self._folders), self._setup.script
+        assert script is not None
+        if sandbox.mechanism == "python" and not is_python(script.launch[0], script.folder):
+            raise AutoprecError(
+                f"the python sandbox cannot contain '{script.launch[0]}'; give the Python command "
+                "that it ends up running"
+            )
+        return sandbox
 
     def run(self, task: Task[Any]) -> Message:
         try:
@@ -105,7 +113,7 @@ class _Start(ExitStack):
         self._connections: list[Connection] = []
         environment = hooked(os.environ | _device_variables(setup), TRIAL, str(file))
         environment["PYTHONUNBUFFERED"] = "1"
-        self.process = sandbox.start(self._script.command, environment)
+        self.process = sandbox.start(self._script.launch, environment)
         self.callback(self.process.close)
 
     def send(self, task: Task[Any]) -> None:
@@ -158,7 +166,9 @@ class _Start(ExitStack):
 def _device_variables(setup: Setup) -> dict[str, str]:
     """A script picks its own device, so it is shown only the one that it is to use."""
     kind, _, index = (setup.device or "").partition(":")
-    if setup.emulated or kind == "cpu":
+    if setup.emulated:  # huge pages make the fp32 copies that emulation takes much cheaper
+        return {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}
+    if kind == "cpu":
         return {"CUDA_VISIBLE_DEVICES": ""}
     if kind != "cuda" or not index.isdigit():
         return {}

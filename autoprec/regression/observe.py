@@ -61,7 +61,7 @@ def _measure_performance(tester: RecipeTester, baseline: Baseline, now: Observed
         if target := baseline.options.target:
             now.performance = estimated(executor, recipe, baseline.reference, target)
         return
-    is_gated = now.same_hardware and not recipe.is_plain_fp32 and tester.fp32_fits
+    is_gated = now.same_hardware and not recipe.is_plain_fp32 and tester.fp32_can_be_timed
     fp32 = baseline.reference if is_gated else None
     limit = speed_limit(baseline.evidence.performance)
     timings = [measured(executor, recipe, fp32, fp32_split=tester.split)]

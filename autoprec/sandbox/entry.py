@@ -17,7 +17,8 @@ def execute(command: list[str]) -> NoReturn:
     assert plan is not None
     enter(plan, command)
     if plan.mechanism != "overlay":
-        command, folder = programs.in_real_folder(Mirror(plan), command, plan.folder)
+        is_python = programs.is_python(command[0], plan.folder)
+        command, folder = programs.placed(Mirror(plan), command, plan.folder, is_python)
         posix.chdir(folder)
     os.execvp(command[0], command)
 

@@ -3,9 +3,12 @@
 import errno
 import os
 import posix
+import re
+import shutil
 import traceback
+from contextlib import suppress
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from autoprec.sandbox.cell_plan import is_within
@@ -25,7 +28,29 @@ def install(mirror: Mirror) -> None:
         replace("os:system", partial(_if_trusted, mirror, "a shell"))
 
 
-def in_real_folder(mirror: Mirror, words: list[str], folder: str) -> tuple[list[str], str]:
+def is_python(program: str, folder: str) -> bool:
+    """Python itself, or a script of it such as torchrun."""
+    if PurePath(program).name.startswith("python"):
+        return True
+    with suppress(OSError):
+        found = shutil.which(Path(folder, program) if os.sep in program else program)
+        with Path(found or "").open("rb") as file:
+            return re.match(rb"#!.*python", file.readline(512)) is not None
+    return False
+
+
+def placed(mirror: Mirror, words: list[str], folder: str, real: bool) -> tuple[list[str], str]:
+    """The words and the folder to start a program with: the `real` folder, or else its mirror."""
+    if real:
+        return _in_real_folder(mirror, words, folder)
+    arguments = (
+        mirror.locate(word, "name", follow=False) if is_within(word, mirror.plan.folder) else word
+        for word in words[1:]
+    )
+    return [words[0], *arguments], mirror.locate(folder, "update")
+
+
+def _in_real_folder(mirror: Mirror, words: list[str], folder: str) -> tuple[list[str], str]:
     """For Python, which redirects itself, and takes `__file__` from the folder that it is in."""
     stored = mirror.locate(folder, "update")
     real = mirror.as_seen(stored)
@@ -45,13 +70,8 @@ def _popen(mirror: Mirror, original: Function, /, *args: Any, **kwargs: Any) -> 
     program = "a shell" if get_argument(args, kwargs, 9, "shell") else PurePath(words[0]).name
     if mirror.plan.mechanism == "python" and not program.startswith("python"):
         original = partial(_if_trusted, mirror, program, original)
-    if program.startswith("python") or program == "git":  # git would see each file as a link
-        words, folder = in_real_folder(mirror, words, folder)
-    else:
-        folder = mirror.locate(folder, "update")
-        for index, word in enumerate(words):
-            if index and is_within(word, mirror.plan.folder):
-                words[index] = mirror.locate(word, "name", follow=False)
+    # git would see each file as a link.
+    words, folder = placed(mirror, words, folder, program.startswith("python") or program == "git")
     args, kwargs = with_argument(args, kwargs, 1, "args", words)
     args, kwargs = with_argument(args, kwargs, 10, "cwd", folder)
     original(*args, **kwargs)

@@ -92,6 +92,8 @@ class Ranking:
 
     def rank_early(self) -> None:
         """Speed needs no training, so it is known first, unless fp32 cannot take a step."""
+        if not self._tester.fp32_can_be_timed:
+            return
         try:
             self._performance(self._tester.reference, final=False)
         except AccidentError as accident:
@@ -264,7 +266,7 @@ class Ranking:
         if is_new or (final and not executor.emulated):
             activity = "estimating" if executor.emulated else "timing"
             executor.progress.stage(f"{activity} {name}", tester.steps_ahead)
-        fp32 = tester.reference if tester.fp32_fits else None
+        fp32 = tester.reference if tester.fp32_can_be_timed else None
         if target := self._method.target:
             found = estimated(
                 executor, recipe, fp32 if self._tester.fp32_runs_whole else None, target

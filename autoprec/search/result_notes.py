@@ -13,7 +13,11 @@ from autoprec.search.shown import not_compared
 def main_notes(search: Search) -> tuple[str, ...]:
     """Those that the user may have to act on."""
     executor, winner = search.executor, search.winner
-    found = [*executor.hardware.warnings, *executor.profile.sandbox_notes]
+    found = [
+        *executor.hardware.warnings,
+        *executor.profile.sandbox_notes,
+        *executor.allowances.notes,
+    ]
     if winner and winner.confirmation and winner.soak:
         reference = winner.confirmation.pair.reference
         found += [*reference.sandbox_notes, *winner.soak.sandbox_notes]

@@ -102,7 +102,11 @@ class RecipeTester:
 
     @property
     def fp32_runs_whole(self) -> bool:
-        return self.fp32_fits and self.split == 1
+        return self.fp32_fits and self.split == 1 and not self.executor.allowances.saving
+
+    @property
+    def fp32_can_be_timed(self) -> bool:
+        return self.fp32_fits and not self.executor.allowances.saving
 
     def seed(self, offset: int) -> int:
         return self.executor.method.seed + offset
@@ -120,13 +124,15 @@ class RecipeTester:
         return Trial(plan=plan.replace(seeks_metrics=self.executor.script is not None))
 
     def fit_in_memory(self, seed: int, steps: int | None = None) -> None:
-        """Run the reference. While it runs out of memory, halve the batch."""
+        """Run the reference. While it runs out of memory, save some, or halve the batch."""
         profile = self.executor.profile
         most = min(_MOST_PIECES, profile.batch_size) if profile.splittable else 1
         while True:
             run = self.run(self.fp32_trial(seed, steps), "fp32 reference")
             if not (run.fault and run.fault.kind == "out-of-memory"):
                 return
+            if self.executor.save_memory():
+                continue
             if 2 * self.split > most:
                 self.split, self._fp32_out_of_memory = 1, run
                 return
@@ -218,7 +224,7 @@ class RecipeTester:
 
     def run(self, trial: Trial, activity: str) -> Run:
         plan = trial.plan
-        if self.executor.journal.get(trial) is None:
+        if not self.executor.has_answer(trial):
             passes = (plan.steps + self.steps_ahead) * self.executor.method.accumulate * plan.split
             self.executor.progress.stage(f"{activity}, seed {plan.seed}", passes)
         try:

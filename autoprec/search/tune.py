@@ -202,6 +202,7 @@ def _baseline(
         script=model.relative_to(folder.path) if isinstance(model, Script) else None,
         recipe=result.recipe,
         calls=result.curves.reference and result.curves.reference.calls,
+        half_only=search.executor.allowances.half_only,
         reference=search.tester.reference,
         options=method,
         hardware=result.hardware,

@@ -46,6 +46,8 @@ def widen_arguments(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def widened(value: Any, *, keep: torch.dtype | None = None) -> Any:
     """In fp32. The very same object if it needs no cast: a model may fill a list that it gets."""
     halves = {torch.float16, torch.bfloat16} - {keep}
+    if type(value) is torch.Tensor:
+        return value.float() if value.dtype in halves else value
     if halves.isdisjoint(tensor.dtype for tensor in tensors_in(value)):
         return value
     return cast_floats(value, torch.float32)

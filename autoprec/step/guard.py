@@ -4,12 +4,12 @@ import math
 import shlex
 import warnings
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +17,14 @@ from torch import Tensor
 from autoprec.core.errors import AutoprecError
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
-from autoprec.step.buffers import BufferSnapshot
 from autoprec.step.layout import Layout
 from autoprec.step.saved_step import SavedStep
-from autoprec.step.scaler import Scaler, StepOutcome
+from autoprec.step.scaler import Scaler, StepOutcome, decide_step
+from autoprec.step.statistics import Statistics
 from autoprec.tensors.random_state import RandomState
 from autoprec.tracing.ranges import RangeWatcher
 
-_WARNING_HEADROOM = 8.0
+_WARNING_HEADROOM, _MOST_PERIODS = 8.0, 8
 _SPIKE_HISTORY, _SPIKE_MIN_HISTORY = 50, 10
 
 
@@ -59,14 +59,23 @@ class _Pass:
     loss: Tensor
 
 
+class _Step(NamedTuple):
+    number: int
+    passes: list[_Pass]
+
+
 class StepGuard:
     """A guard at work on one model."""
 
     def __init__(self, guard: Guard, recipe: Recipe, layout: Layout, scaler: Scaler | None) -> None:
         self._guard, self._recipe, self._layout, self._scaler = guard, recipe, layout, scaler
         self._format = recipe.precision.compute
-        self.buffers = BufferSnapshot(layout.model)
-        self.step = 1
+        self.statistics = Statistics(layout.model)
+        self.spaces_out = False
+        """Measure the headroom less often while there is much of it."""
+        self.step = self._watches_at = 1
+        self._headroom: float | None = None
+        self._unheard: tuple[Callable[[], list[float]], _Step] | None = None
         self._faults = 0
         self._passes: list[_Pass] = []
         self._batch: Any = None
@@ -77,28 +86,18 @@ class StepGuard:
 
     def follow(self, layout: Layout) -> None:
         """The model has gained or lost modules."""
-        self._layout, self.buffers = layout, BufferSnapshot(layout.model)
-        self.buffers.take()
+        self._layout, self.statistics = layout, Statistics(layout.model)
+        self._watches_at = self.step
 
-    @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self) -> AbstractContextManager[None]:
         if not torch.is_grad_enabled():  # validation
-            yield
-            return
+            return nullcontext()
         if self._random_state is None:
-            self._random_state = RandomState.capture(self._layout.device)
+            self._random_state = RandomState.capture(self._layout.device, quickly=True)
             if not self._passes:
-                self.buffers.take()
-        if not self._format.needs_scaling or (self.step - 1) % self._guard.watch_every:
-            yield
-            return
-        with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", ".*when there are global hooks")
-            watcher = stack.enter_context(RangeWatcher(self._layout.model, self._format))
-            yield
-        self._check_headroom(watcher.peaks())
+                self.statistics.take()
+        is_due = self._format.needs_scaling and self.step >= self._watches_at
+        return self._watching() if is_due else nullcontext()
 
     def remember_batch(self, batch: Any) -> None:
         self._batch = batch
@@ -113,17 +112,48 @@ class StepGuard:
     ) -> bool:
         """Whether the step, taken at this scale, may reach the weights."""
         fault = self._fault(outcome, loss) or (self._spoiled_buffer() if suspect_buffers else None)
-        try:
-            if fault:
-                self.buffers.restore_statistics()
-                self._report(fault, scale)
-        finally:
-            self._passes.clear()
-            self.step += 1
+        step = self._end_step()
+        if fault:
+            self.statistics.restore()
+            self._report(fault, step, scale)
         return outcome is StepOutcome.UPDATE and not fault
 
+    def hear_later(self, read: Callable[[], list[float]]) -> None:
+        """The device has decided. `read` gives whether the gradients overflowed, and the loss."""
+        self._unheard = read, self._end_step()
+
+    def catch_up(self) -> None:
+        """Before the next update, so that a faulty step is saved with the weights that it had."""
+        if self._unheard:
+            (read, step), self._unheard = self._unheard, None
+            overflow, loss = read()
+            if fault := self._fault(decide_step(None, math.inf if overflow else 0.0, loss), loss):
+                self._report(fault, step, 1.0)
+
+    def _end_step(self) -> _Step:
+        step, self._passes = _Step(self.step, self._passes), []
+        if self._headroom is not None:
+            self._watches_at = self.step + self._guard.watch_every * self._periods(self._headroom)
+        self.step, self._headroom = self.step + 1, None
+        return step
+
+    def _periods(self, headroom: float) -> int:
+        """With `spaces_out`, one for each doubling that is left before a warning."""
+        doublings = math.log2(max(headroom / _WARNING_HEADROOM, 1.0)) if self.spaces_out else 1
+        return int(min(max(doublings, 1), _MOST_PERIODS))
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*when there are global hooks")
+            watcher = stack.enter_context(RangeWatcher(self._layout.model, self._format))
+            yield
+        self._check_headroom(watcher.peaks())
+
     def _spoiled_buffer(self) -> str | None:
-        names = self.buffers.spoiled()
+        names = self.statistics.spoiled()
         if not ranks.mean(torch.tensor(float(len(names)), device=self._layout.device)):
             return None
         return f"{names[0] if names else 'a buffer on another rank'} is no longer finite"
@@ -135,7 +165,7 @@ class StepGuard:
             return "the gradients are not finite"
         if outcome is StepOutcome.SCALE_COLLAPSED and self._scaler:
             return f"the loss scale has collapsed to {self._scaler.scale:g}"
-        history = list(self._recent_losses)
+        history = list(self._recent_losses) if self._guard.spike else []
         self._recent_losses.append(loss)  # spikes too, so that a lasting change is accepted
         if self._guard.spike and len(history) >= _SPIKE_MIN_HISTORY:
             usual = median(history)
@@ -145,32 +175,35 @@ class StepGuard:
 
     def _check_headroom(self, peaks: dict[str | None, float]) -> None:
         module, peak = max(peaks.items(), key=lambda item: item[1], default=(None, 0.0))
-        if peak and (headroom := self._format.largest / peak) < self._warn_below:
+        headroom = self._format.largest / peak if peak else math.inf
+        self._headroom = headroom if self._headroom is None else min(self._headroom, headroom)
+        if headroom < self._warn_below:
             self._warn_below = headroom / 2
             limit = self._format.largest
             try:
                 self._warn(
                     f"{self._format} values in {module or 'the model'} have reached {peak:,.0f}, "
-                    f"leaving {headroom:.1f}x of headroom to the limit of {limit:,.0f}"
+                    f"leaving {headroom:.1f}x of headroom to the limit of {limit:,.0f}",
+                    self.step,
                 )
             except GuardWarning as warning:  # the user wants to stop at a fault, and this is none
                 warnings.showwarning(warning, GuardWarning, __file__, 0, line="")
 
-    def _report(self, fault: str, scale: float) -> None:
+    def _report(self, fault: str, step: _Step, scale: float) -> None:
         self._faults += 1
         if self._faults == 1:
-            self._warn(f"{fault}; the update was skipped. {self._save(scale)}")
+            self._warn(f"{fault}; the update was skipped. {self._save(step, scale)}", step.number)
         elif math.log10(self._faults).is_integer():
-            self._warn(f"{fault}; {self._faults} faulty updates have now been skipped")
+            self._warn(f"{fault}; {self._faults} faulty updates have now been skipped", step.number)
 
-    def _save(self, scale: float) -> str:
-        if not self._passes:
+    def _save(self, step: _Step, scale: float) -> str:
+        if not step.passes:
             return "Another optimizer had already taken its step, so it was not saved."
-        worst = max(self._passes, key=lambda p: p.loss.float().nan_to_num(math.inf).item())
+        worst = max(step.passes, key=lambda p: p.loss.float().nan_to_num(math.inf).item())
         rank = f"-rank{ranks.rank()}" if ranks.is_distributed() else ""
-        path = Path(self._guard.folder, f"step-{self.step}{rank}.pt")
+        path = Path(self._guard.folder, f"step-{step.number}{rank}.pt")
         saved = SavedStep(
-            step=self.step,
+            step=step.number,
             recipe=self._recipe,
             loss_scale=scale,
             weights=self._layout.model.state_dict(),
@@ -184,5 +217,5 @@ class StepGuard:
         command = self.replay_command.replace("{path}", shlex.quote(str(path)), 1)
         return f"To find the cause: {command}"
 
-    def _warn(self, message: str) -> None:
-        warnings.warn(f"autoprec, step {self.step}: {message}", GuardWarning, stacklevel=2)
+    def _warn(self, message: str, step: int) -> None:
+        warnings.warn(f"autoprec, step {step}: {message}", GuardWarning, stacklevel=2)

@@ -1,7 +1,8 @@
 """How each weight is stored, and which modules run in fp32, in fp8 or compiled."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from autoprec.step.forwards import (
     widen_arguments,
 )
 from autoprec.step.fp8_linear import in_fp8
+from autoprec.step.half_base import distortions, is_half_base, quantised_tensors, recast
 from autoprec.step.own_form import (
     is_reordered,
     left_alone,
@@ -74,23 +76,38 @@ class Layout:
         self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)
         self.device = next(model.parameters(), torch.empty(0)).device
         self._recipe, self._had_tf32 = recipe, tf32_allowed("matmul")
-        self._kept = self._modules_in_fp32(recipe.keep_fp32)
+        self._kept = weakref.WeakSet(self._modules_in_fp32(recipe.keep_fp32))
         self.fp8_layers: list[nn.Linear] = []
         if recipe.fp8:
-            spared = self._kept | self._modules_named(recipe.fp8.skip, "fp8.skip")
+            spared = {*self._kept} | self._modules_named(recipe.fp8.skip, "fp8.skip")
             self.fp8_layers = fp8_layers(model, recipe.fp8, spared)
         self._spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
         self._covered, roundable, followers = self._reach()
-        floats = {tensor for tensor in roundable - self._spared if tensor.dtype in TRAINING_FLOATS}
-        self._in_half = floats if self.mode.half_weights else set()
-        weights = {w for w in self._in_half & {*model.parameters()} if not self._is_half_base(w)}
+        bases = {t for t in self._covered if is_half_base(t, in_fp32=self.mode is Mode.FP32)}
+        self._bases = bases - self._spared
+        self._untouched = self._bases | quantised_tensors(model)
+        floats = {t for t in roundable - self._spared if t.dtype in TRAINING_FLOATS}
+        self._in_half = floats - self._untouched if self.mode.half_weights else set()
+        weights = self._in_half & {*model.parameters()}
         self.masters = weights if self.mode.master_weights else weights & followers
         """They stay in fp32, and each pass gets half copies."""
+        self._recasts = any(weight.dtype != self.compute_dtype for weight in self._bases)
         # What an fp32 module hands on. Under autocast, a cast would bring an overflow back.
         stores_half = self.mode.half_optimizer and not self.autocasts
         self._handed_on = SimpleNamespace(dtype=self.storage_dtype if stores_half else None)
         self._copies: dict[Tensor, Tensor] = {}
         self._holding = ExitStack()
+
+    @property
+    def copies_weights(self) -> bool:
+        """Whether a pass computes with something other than the stored weights."""
+        return bool(self.masters or self._recasts or distortions)
+
+    def keep_only(self, modules: set[nn.Module], tensors: set[Tensor]) -> None:
+        """The user has dropped the others, and they must not stay in memory."""
+        self.fp8_layers = [layer for layer in self.fp8_layers if layer in modules]
+        for name in ("_spared", "_covered", "_bases", "_untouched", "_in_half", "masters"):
+            setattr(self, name, getattr(self, name) & tensors)
 
     def under(self, recipe: Recipe) -> "Layout":
         """The same kind of layout for the same model, under another recipe."""
@@ -138,40 +155,41 @@ class Layout:
     def hold_copies(self) -> None:
         """Until `training` ends or a backward pass begins, the masters' copies are in the model."""
         self._holding.close()
-        if self.masters:
+        if self.copies_weights:
             self.drop_copies()
-            copies = self._holding.enter_context(self.rounded(self.model))
+            copies = self._holding.enter_context(self.with_copies(self.model))
             self._holding.enter_context(self._handing_on_half())
             self._copies = copies if torch.is_grad_enabled() else {}
 
     def drop_copies(self) -> None:
         self._copies = {}
 
-    def rounded(self, module: nn.Module) -> AbstractContextManager[dict[Tensor, Tensor]]:
-        """For one block, the module holds half copies of its master weights."""
-        return swapped(module, lambda w: w.to(self.storage_dtype) if w in self.masters else w)
+    def with_copies(self, module: nn.Module) -> AbstractContextManager[dict[Tensor, Tensor]]:
+        """For one block, the module holds half copies of its masters, and casts of its base."""
 
-    @contextmanager
-    def backward_pass(self) -> Iterator[None]:
+        def copy_of(weight: Tensor) -> Tensor:
+            if weight in self._bases:
+                return recast(weight, self.compute_dtype)
+            return weight.to(self.storage_dtype) if weight in self.masters else weight
+
+        return swapped(module, copy_of)
+
+    def base_in_fp32(self, module: nn.Module) -> AbstractContextManager[object]:
+        return swapped(module, lambda w: recast(w, torch.float32) if is_half_base(w) else w)
+
+    def backward_pass(self) -> AbstractContextManager[object]:
         """Activation checkpointing calls modules again, and they need the same copies."""
         self._holding.close()
-        with ExitStack() as stack:
-            if copies := self._copies:
-                stack.enter_context(swapped(self.model, lambda w: copies.get(w, w)))
-                stack.enter_context(self._handing_on_half())
-            yield
+        return self._with_the_same_copies() if self._copies else nullcontext()
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.mode.half:
-                stack.enter_context(without_fast_path())
-            if self.autocasts:
-                stack.enter_context(
-                    torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches)
-                )
-                stack.enter_context(backward_without_autocast())
-            yield
+        with without_fast_path() if self.mode.half else nullcontext():
+            if not self.autocasts:
+                yield
+                return
+            with torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches):
+                yield
 
     @contextmanager
     def left_alone(self) -> Iterator[None]:
@@ -186,6 +204,8 @@ class Layout:
                     stack.enter_context(
                         module.register_forward_pre_hook(widen_arguments, with_kwargs=True)
                     )
+            if self._recasts:
+                stack.enter_context(self.base_in_fp32(self.model))
             if self.mode is Mode.TF32:
                 stack.enter_context(tf32_matmuls(allowed=self._had_tf32))
             stack.enter_context(left_alone(self.model))
@@ -211,6 +231,8 @@ class Layout:
                 replace(module, "forward", own_forward(module))
             if (own := own_compiled_call(module)) is not compiled_call_of(module):
                 replace(module, COMPILED_CALL, own)
+        if self.autocasts:
+            backward_without_autocast()
         for module in self._kept_needing_casts():
             replace(module, "forward", self._in_fp32(module.forward))
         if self.autocasts and self._in_half:
@@ -269,20 +291,26 @@ class Layout:
             if tensor in self._in_half:
                 return self.storage_dtype
             is_as_wanted = own_dtype(tensor) == tensor.dtype == self.compute_dtype
-            stays = self._is_half_base(tensor) or (is_as_wanted and self.mode.half_optimizer)
+            is_table = not tensor.requires_grad and tensor.ndim > 1  # a buffer
+            stays = is_as_wanted and (is_table or self.mode.half_optimizer)
             return tensor.dtype if stays else torch.float32
 
-        tensors = (t for t in self._covered | self._spared if t.dtype in TRAINING_FLOATS)
+        tensors = (
+            t
+            for t in (self._covered | self._spared) - self._untouched
+            if t.dtype in TRAINING_FLOATS
+        )
         return [(t, dtype) for t in tensors if (dtype := dtype_for(t)) != t.dtype]
 
-    def _is_half_base(self, tensor: Tensor) -> bool:
-        """Frozen, as under LoRA, and loaded in half. In fp32 it would only be cast back."""
-        is_as_wanted = own_dtype(tensor) == tensor.dtype == self.compute_dtype
-        return is_as_wanted and not tensor.requires_grad and tensor.ndim > 1
+    @contextmanager
+    def _with_the_same_copies(self) -> Iterator[None]:
+        with swapped(self.model, lambda w: self._copies.get(w, w)), self._handing_on_half():
+            yield
 
     def _handing_on_half(self) -> Patches:
         patches = Patches()
-        patches.set_attribute(self._handed_on, "dtype", self.storage_dtype)
+        if self.masters:
+            patches.set_attribute(self._handed_on, "dtype", self.storage_dtype)
         return patches
 
     def _in_fp32(self, forward: Callable[..., Any]) -> Callable[..., Any]:

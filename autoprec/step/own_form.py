@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoprec.torch_compat.internals import buffer_slots, version_of, weight_slots
+from autoprec.torch_compat.internals import BatchNorm, buffer_slots, version_of, weight_slots
 
 
 class _Scope(threading.local):
@@ -56,9 +56,22 @@ def in_own_form(weight: Tensor, values: Tensor | None = None) -> Tensor:
 
 
 @contextmanager
-def left_alone(model: nn.Module) -> Iterator[None]:
-    """In this block, the model computes as it would under no recipe."""
-    with standing_aside(), swapped(model, in_own_form), _whole_buffers(model):
+def left_alone(model: nn.Module, *, narrows: bool = False) -> Iterator[None]:
+    """In this block, the model computes as it would under no recipe.
+
+    With `narrows`, weights that were loaded in half and have been widened are half again.
+    """
+    norms = [m for m in model.modules() if isinstance(m, BatchNorm)] if narrows else []
+    wide = {weight for module in norms for weight in module.parameters()}  # like their statistics
+
+    def narrowed(weight: Tensor) -> Tensor:
+        return in_own_form(weight).to(torch.float32 if weight in wide else own_dtype(weight))
+
+    with (
+        standing_aside(),
+        swapped(model, narrowed if narrows else in_own_form),
+        _whole_buffers(model),
+    ):
         yield
 
 
@@ -88,7 +101,8 @@ def swapped(
     with torch.inference_mode(False), torch.set_grad_enabled(wants_gradients):
         copies: dict[Tensor, Tensor] = {w: copy_of(w) for w in {w for _, _, w in slots}}
     slots = [slot for slot in slots if copies[slot[2]] is not slot[2]]
-    versions = {weight: version_of(copies[weight]) for _, _, weight in slots}
+    # A tensor subclass passes its writes on by itself.
+    versions = {w: version_of(copies[w]) for _, _, w in slots if type(copies[w]) is Tensor}
     for weights, name, weight in slots:
         weights[name] = copies[weight]
     try:

@@ -17,6 +17,7 @@ from autoprec.step.scaler import Scaler, StepOutcome, decide_step
 from autoprec.step.updater import Updater
 from autoprec.tensors.ops import read_all
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.internals import version_of
 
 
 class Reading(NamedTuple):
@@ -39,7 +40,7 @@ class Precision:
         self, recipe: Recipe, layout: Layout, *optimizers: Optimizer, guard: bool | Guard = False
     ) -> None:
         self.recipe, self.layout = recipe, layout
-        self.updater = Updater(recipe, layout, *optimizers)
+        self.updater, self._optimizers = Updater(recipe, layout, *optimizers), optimizers
         self.scaler = Scaler(recipe.loss_scale) if recipe.loss_scale else None
         settings = Guard() if guard is True else guard
         self.guard = StepGuard(settings, recipe, layout, self.scaler) if settings else None
@@ -49,6 +50,12 @@ class Precision:
         self._losses: list[Tensor] = []
         self._weights: list[Tensor] = list(layout.model.parameters())
         self._overflows: list[Tensor] = []
+        self._leaves: tuple[object, list[Tensor]] = None, []
+        self._unscaled: object = None
+        """The gradients as they were when `_overflows` was found."""
+        self._glance: Reading | None = None
+        """Taken right after the backward pass, by a front end that has to know by then."""
+        self._screened = Reading(math.nan, math.nan, False, ())
         self._norm: Tensor | None = None
         self._reading: Reading | None = None
         self._outcome: StepOutcome | None = None
@@ -94,14 +101,19 @@ class Precision:
         if self.guard:
             self.guard.remember_loss(loss)
         scale, factor = self.loss_scale, self.loss_scale / self.accumulate
-        leaves = {*self._weights, *self.updater.parameters, *others} if self.scaler else ()
-        with torch.no_grad():
-            bulk.multiply_(_gradients(leaves), scale)  # those being added to
+        leaves = [*self._all_leaves(), *others] if self.scaler else []
+        if earlier := _gradients(leaves):
+            with torch.no_grad():
+                bulk.multiply_(earlier, scale)
         with self.layout.backward_pass():
             backward(loss if factor == 1 else loss.float() * factor)
-        with torch.no_grad():
-            self._overflows = bulk.unscale_(_gradients(leaves), scale)
-        self._norm, self._reading = None, None
+        if gradients := _gradients(leaves):
+            with torch.no_grad():
+                self._overflows = bulk.unscale_(gradients, scale)
+        else:
+            self._overflows = []
+        self._unscaled = _editions(gradients) if gradients else None
+        self._norm = self._reading = self._glance = None
 
     def conclude(self, step: Callable[[], Any] | None = None) -> bool:
         """Update the weights, or drop the gradients. Returns whether it updated."""
@@ -116,25 +128,36 @@ class Precision:
         return accepted
 
     def read(self, extras: Sequence[Tensor] = ()) -> Reading:
-        """The step's only synchronisation with the device. Other scalars can share it."""
+        """With one synchronisation with the device. Other scalars can share it."""
         if self._reading is None:
             norm = self.gradient_norm()
             loss = torch.stack([loss.float().reshape(()) for loss in self._losses]).mean()
-            suspects = [self.guard.buffers.suspects()] if self.guard else []
-            shared = self._of_all_ranks(loss, norm, self._overflow(), *suspects)
+            suspects = [self._total(self.guard.statistics.suspects())] if self.guard else []
+            shared = self._of_all_ranks(loss, norm, self._total(self._overflows), *suspects)
             values = read_all([*shared, *extras])
             own, others = values[: len(shared)], tuple(values[len(shared) :])
             # Clipping by value turns an inf into a number, so the norm may not show an overflow.
             self._reading = Reading(own[0], math.inf if own[2] else own[1], any(own[3:]), others)
         return self._reading
 
-    def update(self, step: Callable[[], Any] | None = None) -> None:
+    def screen(self) -> Reading:
+        """As `read`, where the norm itself is of no interest. It is then 0 or inf."""
+        if self._norm is not None or self._reading:
+            return self.read()
+        is_checked = self.scaler and self._unscaled == _editions(_gradients(self._all_leaves()))
+        if is_checked and not self._ranks_must_agree:
+            return self._glance or self._glance_at(self._overflows)
+        with torch.no_grad():
+            found = [] if is_checked else bulk.non_finite(self.updater.gradients())
+        return self._glance_at([*self._overflows, *found], shared=True)
+
+    def update(self, step: Callable[[], Any] | None = None, unless: Tensor | None = None) -> None:
         """Clip and step, whatever the gradients hold. `step` stands for the optimizer's."""
         self.layout.drop_copies()
         if self.recipe.clip_norm is not None:
             shrink = self.recipe.clip_norm / (self.gradient_norm() + 1e-6)
             bulk.multiply_(self.updater.gradients(), shrink.clamp(max=1.0))
-        self.updater.step(step)
+        self.updater.step(step, unless)
         torch.clear_autocast_cache()  # the caller may still be inside `autocast`
 
     def clear(self) -> None:
@@ -153,33 +176,55 @@ class Precision:
             self._norm = bulk.total_norm(self.updater.gradients())
         return self._norm
 
-    def forget_norm(self) -> None:
-        """The gradients have been changed."""
-        self._norm = None
-
     def outcome(self, *, heed_loss: bool) -> StepOutcome:
         """What is to become of this step. It is decided once, since deciding moves the scale."""
         if self._outcome is None:
-            reading = self.read()
+            reading = self._screened = self.screen()
             loss = reading.loss if heed_loss else None
             self._outcome = decide_step(self.scaler, reading.gradient_norm, loss)
         return self._outcome
 
     def _forget_readings(self) -> None:
         self._losses.clear()
-        self._norm, self._reading, self._outcome = None, None, None
+        self._norm = self._reading = self._outcome = self._glance = None
 
-    def _overflow(self) -> Tensor:
-        """Not zero if the last backward pass left an inf or a NaN."""
-        flags = [flag.to(self.layout.device) for flag in self._overflows]
-        return sum(flags[1:], flags[0]) if flags else torch.zeros((), device=self.layout.device)
+    def _all_leaves(self) -> list[Tensor]:
+        """The model's weights, and any other that an optimizer steps."""
+        sizes = [len(group["params"]) for group in self.updater.groups]
+        if self._leaves[0] != sizes:
+            self._leaves = sizes, list(dict.fromkeys([*self._weights, *self.updater.parameters]))
+        return self._leaves[1]
+
+    def _glance_at(self, overflows: list[Tensor], *, shared: bool = False) -> Reading:
+        suspects = self.guard.statistics.suspects() if self.guard else []
+        losses = [loss.reshape(()) for loss in self._losses]
+        if shared and self._ranks_must_agree:
+            totals = (
+                self._total(overflows),
+                self._total(suspects),
+                self._total(losses) / len(losses),
+            )
+            overflows, suspects, losses = ([value] for value in self._of_all_ranks(*totals))
+        values = read_all([*overflows, *suspects, *losses])
+        first, second = len(overflows), len(overflows) + len(suspects)
+        norm = math.inf if any(values[:first]) else 0.0
+        return Reading(sum(values[second:]) / len(losses), norm, any(values[first:second]), ())
+
+    def _total(self, scalars: list[Tensor]) -> Tensor:
+        device = self.layout.device
+        moved = [scalar.to(device, torch.float32) for scalar in scalars]
+        return sum(moved[1:], moved[0]) if moved else torch.zeros((), device=device)
 
     def _of_all_ranks(self, *scalars: Tensor) -> Sequence[Tensor]:
         """Every rank must reach the same decision, or their weights drift apart."""
-        if not (ranks.is_distributed() and self._ranks_may_differ):
+        if not self._ranks_must_agree:
             return scalars
         together = torch.stack([scalar.to(self.layout.device, torch.float32) for scalar in scalars])
         return ranks.mean(together).unbind()
+
+    @property
+    def _ranks_must_agree(self) -> bool:
+        return ranks.is_distributed() and self._ranks_may_differ
 
     @property
     def _ranks_may_differ(self) -> bool:
@@ -189,11 +234,19 @@ class Precision:
     def _accepts(self) -> bool:
         """Whether the step in progress may reach the weights."""
         if self.guard:
-            scale, outcome, reading = self.loss_scale, self.outcome(heed_loss=True), self.read()
-            return self.guard.accepts(outcome, reading.loss, scale, reading.suspect_buffers)
+            is_shared = not ranks.state.are_uneven  # or a loss and a buffer are one rank's alone
+            scale, outcome = self.loss_scale, self.outcome(heed_loss=is_shared)
+            reading = self._screened
+            suspect_buffers = is_shared and reading.suspect_buffers
+            return self.guard.accepts(outcome, reading.loss, scale, suspect_buffers)
         # With nothing to decide, there is no need to wait for the device.
         return self.scaler is None or self.outcome(heed_loss=False) is StepOutcome.UPDATE
 
 
 def _gradients(leaves: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
+
+
+def _editions(tensors: list[Tensor]) -> object:
+    """Other once any of them has been replaced, or written to."""
+    return list(map(id, tensors)), sum(map(version_of, tensors))

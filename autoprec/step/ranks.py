@@ -1,6 +1,11 @@
 """What the processes of a distributed run must agree on."""
 
+from types import SimpleNamespace
+
 from torch import Tensor, distributed
+
+state = SimpleNamespace(are_uneven=False)
+"""While some ranks may have finished, none is asked anything. They share only DDP's gradients."""
 
 
 def is_distributed() -> bool:
@@ -17,7 +22,12 @@ def count() -> int:
 
 def mean(values: Tensor) -> Tensor:
     """Over all ranks, each of which must call it. It may overwrite `values`."""
-    if count() == 1:
+    if count() == 1 or state.are_uneven:
         return values
     distributed.all_reduce(values)
     return values / count()
+
+
+def lowest(values: Tensor) -> Tensor:
+    distributed.all_reduce(values, distributed.ReduceOp.MIN)
+    return values

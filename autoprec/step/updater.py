@@ -1,12 +1,13 @@
 """The optimizer's half of a recipe: eps, amsgrad, the learning rate and fusing."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from autoprec.core.errors import AutoprecError
 from autoprec.recipes.recipe import KNOBS, Recipe
@@ -19,8 +20,11 @@ from autoprec.step.fused import has_faulty_kernel, prepare_for_fusing
 from autoprec.step.layout import Layout
 from autoprec.step.small_updates import step_in_fp32
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.patching import Patches
 
 Group = dict[str, Any]
+
+_TAKE_A_FLAG = (Adam, AdamW, SGD)
 
 
 def missing_knobs(*optimizers: Optimizer) -> list[str]:
@@ -51,6 +55,25 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return optimizer if inner is None or inner is optimizer else innermost(inner)
 
 
+def _match_state_to_weights(optimizer: Optimizer) -> None:
+    # bitsandbytes keeps its state in dtypes of its own, whatever the weights' are.
+    own = {"step", *getattr(optimizer, "non_castable_tensor_keys", ())}
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        state = optimizer.state.get(weight, {})
+        for key, value in state.items():
+            if key not in own and isinstance(value, Tensor) and value.is_floating_point():
+                state[key] = value.to(weight.dtype)
+
+
+def _step_unless(flag: Tensor, optimizer: Optimizer, step: Callable[[], Any]) -> None:
+    if all(group.get("fused") for group in optimizer.param_groups):
+        with Patches() as patches:
+            patches.set_attribute(optimizer, "found_inf", flag)  # as GradScaler hands it over
+            step()
+    elif not flag:
+        step()
+
+
 class Updater:
     """Steps an optimizer, or several as one, under a recipe.
 
@@ -60,16 +83,13 @@ class Updater:
 
     def __init__(self, recipe: Recipe, layout: Layout, *optimizers: Optimizer) -> None:
         self.recipe = recipe
-        self.optimizers = optimizers
+        self._optimizers = list(map(weakref.ref, optimizers))  # a script may be done with one
         self.updates = 0
-        self._masters = layout.masters
-        for parameter in self.parameters:
-            state = self.state_of(parameter)
-            for key, value in state.items():
-                if key != "step" and isinstance(value, Tensor) and value.is_floating_point():
-                    state[key] = value.to(parameter.dtype)
-        for optimizer in optimizers if recipe.channels_last else ():
-            save_in_own_layout(innermost(optimizer))
+        self._layout = layout
+        for optimizer in map(innermost, optimizers):
+            _match_state_to_weights(optimizer)
+            if recipe.channels_last:
+                save_in_own_layout(optimizer)
 
     @staticmethod
     def check(recipe: Recipe, optimizer: Optimizer) -> None:
@@ -83,6 +103,17 @@ class Updater:
             )
         if ignored := set(missing_knobs(optimizer)) & set(recipe.differences(Recipe())):
             raise AutoprecError(f"the recipe sets {min(ignored)}, but {name} has no such setting")
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference())]
+
+    @property
+    def may_skip_on_device(self) -> bool:
+        """torch's fused kernels take a flag for that. A first step has state to set up."""
+        is_fused = self.recipe.fused_optimizer or all(group.get("fused") for group in self.groups)
+        is_stock = all(type(optimizer) in _TAKE_A_FLAG for optimizer in self.optimizers)
+        return is_fused and is_stock and self.updates > 0 and not self.recipe.small_updates
 
     @property
     def groups(self) -> list[Group]:
@@ -106,11 +137,16 @@ class Updater:
                 gradients.append(parameter.grad)
         return gradients
 
-    def step(self, call: Callable[[], Any] | None = None) -> None:
-        """`call` stands for the optimizer's `step`, where a script has given that arguments."""
+    def step(self, call: Callable[[], Any] | None = None, unless: Tensor | None = None) -> None:
+        """`call` stands for the optimizer's `step`, where a script has given that arguments.
+
+        `unless` is 1 or 0, on the device.
+        """
         for optimizer in self.optimizers:
             with self._recipe_settings(optimizer):
-                if method := self.recipe.small_updates:
+                if unless is not None:
+                    _step_unless(unless, optimizer, call or optimizer.step)
+                elif method := self.recipe.small_updates:
                     step_in_fp32(
                         optimizer,
                         call or optimizer.step,
@@ -131,7 +167,9 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         if saved := state.get("masters"):  # format 2 kept them here, and fp16 in the model
-            bulk.copy_([p for p in dict.fromkeys(self.parameters) if p in self._masters], saved)
+            bulk.copy_(
+                [p for p in dict.fromkeys(self.parameters) if p in self._layout.masters], saved
+            )
 
     @contextmanager
     def _recipe_settings(self, optimizer: Optimizer) -> Iterator[None]:
@@ -175,7 +213,7 @@ class Updater:
                 group.update(settings)
 
     def _is_stored_in_half(self, parameter: Tensor) -> bool:
-        return parameter in self._masters or parameter.element_size() == 2
+        return parameter in self._layout.masters or parameter.element_size() == 2
 
     def _start_amsgrad_state(self, group: Group) -> None:
         """State that was built without amsgrad lacks its running maximum."""

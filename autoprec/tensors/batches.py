@@ -107,6 +107,9 @@ def _all_attributes(value: Any) -> list[str]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
+    if _gather_plainly(value, found):
+        return found
+    found.clear()
 
     def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
@@ -114,6 +117,19 @@ def tensors_in(value: Any) -> list[Tensor]:
 
     map_tensors(collect, value)
     return found
+
+
+def _gather_plainly(value: Any, found: list[Tensor], depth: int = 3) -> bool:
+    """Whether it holds only tensors and scalars, in plain containers. Most calls' arguments do."""
+    if isinstance(value, Tensor):
+        found.append(value)
+    elif type(value) in (tuple, list, dict) and depth:
+        for item in value.values() if type(value) is dict else value:
+            if not _gather_plainly(item, found, depth - 1):
+                return False
+    else:
+        return isinstance(value, _SCALARS)
+    return True
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:

@@ -1,12 +1,14 @@
 """What kind of work an ATen op does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoprec.tensors.containers import leaves
+from autoprec.torch_compat.compiler import is_observed
 from autoprec.torch_compat.internals import without_any_autocast
 
 # Sums of products: where half precision overflows, with either sign.
@@ -29,6 +31,7 @@ FILLS = frozenset(
 _UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"}
 )
+_FEW = 8
 
 
 def op_name(op: Any) -> str:
@@ -61,6 +64,8 @@ def read_all(scalars: list[Tensor]) -> list[float]:
     if not scalars:
         return []
     device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
+    if device is None and len(scalars) <= _FEW and not is_observed():
+        return [float(scalar.item()) for scalar in scalars]
     with torch.no_grad(), without_any_autocast():
         return torch.stack([scalar.to(device) for scalar in scalars]).float().tolist()
 
@@ -72,3 +77,20 @@ def sample_of(tensor: Tensor, size: int) -> Tensor:
         return flat.clone()
     # A plain stride would often read one column only; a prime one wraps around evenly.
     return flat[torch.arange(size, device=flat.device) * 2_147_483_647 % len(flat)]
+
+
+def read_later(scalars: list[Tensor]) -> Callable[[], list[float]]:
+    """Start copying them to the host. What it returns waits for that, and for no later work."""
+    device = next((scalar.device for scalar in scalars if scalar.is_cuda), None)
+    if device is None:
+        return partial(read_all, scalars)
+    with torch.no_grad(), without_any_autocast():
+        together = torch.stack([scalar.to(device, torch.float32) for scalar in scalars])
+    on_host, copied = together.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(device))
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read

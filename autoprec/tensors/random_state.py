@@ -1,5 +1,6 @@
 """The random number generators that a workload may draw from."""
 
+import ctypes
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,21 @@ def seed_everything(seed: int, device: torch.device = CPU) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+_latest: dict[bytes, Any] = {}
+_TWISTER_BYTES = 625 * 4
+
+
+def _numpy_state() -> Any:
+    """Asking takes longer than a small model's layer, and few steps draw from NumPy."""
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state()
+    if (key := ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)) not in _latest:
+        _latest.clear()
+        _latest[key] = np.random.get_state()
+    return _latest[key]
+
+
 @dataclass(frozen=True)
 class RandomState:
     python: Any
@@ -32,13 +48,14 @@ class RandomState:
     device_type: str
 
     @classmethod
-    def capture(cls, device: torch.device = CPU) -> "RandomState":
+    def capture(cls, device: torch.device = CPU, *, quickly: bool = False) -> "RandomState":
+        """`quickly` may miss that NumPy has used up the spare value of a pair of normal draws."""
         accelerator = None
         if device.type != "cpu":
             accelerator = torch.get_device_module(device).get_rng_state(device)
         return cls(
             random.getstate(),
-            np.random.get_state(),
+            _numpy_state() if quickly else np.random.get_state(),
             torch.get_rng_state(),
             accelerator,
             device.type,

@@ -14,6 +14,11 @@ def _values(tensor: Tensor) -> Tensor:
 
 def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """torch takes its fast path only for lists of one device and dtype."""
+    tensors = list(tensors)
+    if len(kinds := {(t.get_device(), t.dtype, t.is_sparse) for t in tensors}) == 1:
+        [(_, dtype, is_sparse)] = kinds
+        if not (is_sparse or dtype.is_complex):
+            return [tensors]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in map(_values, tensors):
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
@@ -33,11 +38,14 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     return norm
 
 
-def finite_each(tensors: Sequence[Tensor]) -> Tensor:
-    """For each dense, floating-point tensor, whether all its values are finite."""
-    dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-    sums = torch._foreach_norm(list(tensors), 1, dtype=dtype)
-    return torch.stack([one.to(sums[0].device) for one in sums]).isfinite()
+def non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Scalars whose sum is zero only if every value is finite."""
+    flags = []
+    for group in _by_kind(tensors):
+        # On a GPU a norm moves half the bytes. On a CPU it takes four times the calls.
+        is_quick = group[0].is_cpu and group[0].dtype == torch.float32
+        flags += unscale_(group, 1.0) if is_quick else [(~total_norm(group).isfinite()).float()]
+    return flags
 
 
 def multiply_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
@@ -62,7 +70,9 @@ def unscale_(tensors: Iterable[Tensor], scale: float) -> list[Tensor]:
             torch._foreach_mul_(group, 1 / scale)
             flag += ~total_norm(group).isfinite()
         else:
-            torch._amp_foreach_non_finite_check_and_unscale_(group, flag, flag + 1 / scale)
+            torch._amp_foreach_non_finite_check_and_unscale_(
+                group, flag, flag.new_full((), 1 / scale)
+            )
         flags.append(flag)
     return flags
 

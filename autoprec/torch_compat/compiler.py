@@ -1,7 +1,7 @@
 """What a recipe has to tell torch.compile."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -102,7 +102,7 @@ def compiled_call_of(module: nn.Module) -> Any:
 
 
 def without_compile_wrapper(module: nn.Module) -> nn.Module:
-    return dict(module.named_children()).get("_orig_mod", module)
+    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else module
 
 
 def is_compiled(value: Any) -> bool:
@@ -117,7 +117,9 @@ def is_compiled(value: Any) -> bool:
     )
 
 
-def backward_without_autocast() -> AbstractContextManager[Any]:
-    """Left alone, torch.compile autocasts the backward pass too, even that of fp32 modules."""
-    patch: AbstractContextManager[Any] = config.patch(backward_pass_autocast="off")
-    return patch
+def backward_without_autocast() -> None:
+    """Left alone, torch.compile autocasts the backward pass too, even that of fp32 modules.
+
+    It stays so: a patch of torch's settings for each pass is slow, and leaks.
+    """
+    config.backward_pass_autocast = "off"

@@ -36,6 +36,7 @@ dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass_type
 OpOverload = torch._ops.OpOverload
 schema_of = attrgetter("_schema")
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
 without_function_modes = torch._C.DisableTorchFunction
@@ -56,6 +57,19 @@ def is_composite(op: Any) -> bool:
 
 def decomposed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def op_call_name(op: Any, *args: Any) -> str | None:
+    """Of an overload or a packet of them. None for torch's own."""
+    name: str = op._name if isinstance(op, OpOverload) else op._qualified_op_name
+    return None if name.startswith(("aten::", "prim", "profiler::", "c10d::")) else name
+
+
+def wrapper_like(kind: type[Tensor], inner: Tensor, dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(
+        kind, inner.shape, inner.stride(), inner.storage_offset(), dtype=dtype, device=inner.device
+    )
 
 
 def fake_tensors() -> Any:
@@ -90,15 +104,15 @@ def lifted(mode: overrides.TorchFunctionMode) -> Any:
     return overrides._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
-@contextmanager
-def without_fast_path() -> Iterator[None]:
+class without_fast_path:
     """In inference, it runs a whole transformer layer as one op, past its submodules."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+
+    def __enter__(self) -> None:
+        self._before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        torch.backends.mha.set_fastpath_enabled(self._before)
 
 
 state_dict_hooks = attrgetter("_optimizer_state_dict_post_hooks")

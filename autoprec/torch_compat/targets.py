@@ -3,6 +3,7 @@
 # The three things that every training loop does, and what sets them up.
 MODULE_CALL = "torch.nn:Module.__call__"
 BACKWARD = "torch.autograd:backward"
+GRAD = "torch.autograd:grad"
 STEP_DECORATOR = "torch.optim:Optimizer.profile_hook_step"  # wraps each class's `step`, once
 ADD_PARAM_GROUP = "torch.optim:Optimizer.add_param_group"
 MODULE_PICKLING = "torch.nn:Module.__reduce_ex__"
@@ -13,7 +14,18 @@ FSDP = (
     "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
     "torch.distributed.fsdp:fully_shard",
 )
-IS_DISTRIBUTED = "torch.distributed:is_initialized"
+JOIN = "torch.distributed.algorithms.join:Join"
+# Of `torch.distributed`, each with the parameter that it writes to.
+COLLECTIVES = {
+    **dict.fromkeys(("all_reduce", "reduce", "broadcast", "scatter"), "tensor"),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "all_to_all_single"), "output"),
+    **dict.fromkeys(("all_gather_object", "broadcast_object_list"), "object_list"),
+    "all_gather": "tensor_list",
+    "all_gather_into_tensor": "output_tensor",
+    "all_to_all": "output_tensor_list",
+    "gather": "gather_list",
+    "barrier": None,
+}
 
 AUTOCAST_INIT = "torch:autocast.__init__"
 AUTOCAST_ENTER = "torch:autocast.__enter__"
@@ -21,6 +33,7 @@ AUTOCAST_EXIT = "torch:autocast.__exit__"
 
 # Calls whose insides a torch function mode does not see.
 CUSTOM_FUNCTION = "torch.autograd:Function.apply"
+OP_CALLS = ("torch._ops:OpOverload.__call__", "torch._ops:OpOverloadPacket.__call__")
 OPAQUE_CALLS = (
     "torch.jit:ScriptFunction.__call__",
     "torch:ScriptMethod.__call__",

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from autoprec.step.half_base import is_frozen_small
 from autoprec.step.own_form import is_rounded
 from autoprec.step.small_updates import COMPENSATION
 from autoprec.step.updater import Updater
@@ -36,7 +37,11 @@ class Health:
 
     def _state(self) -> dict[str, Tensor]:
         named = (*self._model.named_parameters(), *self._model.named_buffers())
-        return {name: tensor.detach() for name, tensor in named if tensor.is_floating_point()}
+        return {
+            name: t.detach()
+            for name, t in named
+            if t.is_floating_point() and not is_frozen_small(t)
+        }
 
     def _sums(self) -> list[float]:
         trained = (weight.detach() for weight in self._model.parameters() if weight.requires_grad)
@@ -95,7 +100,9 @@ class MovementTracker:
 
     def _tensors(self) -> dict[str, Tensor]:
         """Frozen weights and buffers too, since a moving average lives in those."""
-        tensors = dict[str, Tensor](self._model.named_parameters())
+        tensors: dict[str, Tensor] = {
+            n: w for n, w in self._model.named_parameters() if not is_frozen_small(w)
+        }
         for name, weight in list(tensors.items()):
             if (dropped := self._updater.state_of(weight).get(COMPENSATION)) is not None:
                 tensors[name] = weight.detach().float() + dropped

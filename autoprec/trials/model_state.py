@@ -1,11 +1,16 @@
 """Changing a model for a moment, and putting it back exactly as it was."""
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
 
 from autoprec.step.buffers import BufferSnapshot
+from autoprec.step.half_base import distortions, is_frozen_small, is_half_base, is_packed
+
+_PATTERNS = 2**15  # of 16 bits, on either side of zero
 
 
 class ModelState:
@@ -13,7 +18,8 @@ class ModelState:
 
     def __init__(self, model: nn.Module, *, weights: bool = True) -> None:
         # On the host: the device may have no room for a second copy.
-        saved = model.parameters() if weights else ()
+        saved = filterfalse(is_frozen_small, model.parameters()) if weights else ()
+        self._distortions = dict(distortions) if weights else None
         self._weights = {weight: weight.detach().to("cpu", copy=True) for weight in saved}
         self._attributes = {module: dict(vars(module)) for module in model.modules()}
         self._buffers = BufferSnapshot(model)
@@ -23,6 +29,9 @@ class ModelState:
         for weight, saved in self._weights.items():
             weight.data.copy_(saved)
             weight.grad = None
+        if self._distortions is not None:
+            distortions.clear()
+            distortions.update(self._distortions)
         for module, attributes in self._attributes.items():
             vars(module).clear()
             vars(module).update(attributes)
@@ -36,10 +45,29 @@ def disturb(weights: Iterable[Tensor], share: float, seed: int, *, undo: bool = 
     """
     generator = torch.Generator().manual_seed(seed)
     for weight in weights:
-        if weight.is_floating_point() or weight.is_complex():
+        if is_half_base(weight):
+            key = torch.randint(_PATTERNS // 4, _PATTERNS, (), generator=generator, device="cpu")
+            distortions[weight] = partial(_disturbed, share, int(key))
+            if undo:
+                del distortions[weight]
+        elif (weight.is_floating_point() or weight.is_complex()) and not is_packed(weight):
             factors = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
             factors.uniform_(1 - share, 1 + share, generator=generator)
             weight.data.mul_((1 / factors if undo else factors).to(weight.device))
+
+
+def shrink(weights: Iterable[Tensor], factor: float) -> None:
+    for weight in weights:
+        if is_half_base(weight):
+            distortions[weight] = lambda values: values.float() * factor
+        elif weight.is_floating_point() and not is_packed(weight):
+            weight.data.mul_(factor)
+
+
+def _disturbed(share: float, key: int, values: Tensor) -> Tensor:
+    """As in rounding, the error depends on the value alone, so every view of a weight agrees."""
+    scrambled = values.view(torch.int16).bitwise_xor(key).mul_(key | 1)
+    return scrambled.float().mul_(share / _PATTERNS).add_(1).mul_(values)
 
 
 def is_matrix(tensor: Tensor) -> bool:

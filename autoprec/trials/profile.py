@@ -41,6 +41,8 @@ class Profile(Record):
     ranks: int = 1
     compiles: bool = False
     """The user's code calls `torch.compile`."""
+    half_only: tuple[str, ...] = ()
+    """A script's kernels that take only 16 bits."""
     trial_batch: int | None = None
     """How many samples of each batch trials take, unless they take all."""
 

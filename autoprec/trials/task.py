@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.records import Record
+from autoprec.trials.allowances import Allowances
 
 if TYPE_CHECKING:
     from autoprec.trials.context import WorkerContext
@@ -19,6 +20,9 @@ class Task(Record, Generic[Answer]):
     answer_type: ClassVar[type[Record]]
     trains: ClassVar[bool] = False
     """Whether a script must be started for it. Other tasks replay the script's first steps."""
+
+    allowances: Allowances = Allowances()
+    """The executor sets them."""
 
     def execute(self, context: "WorkerContext") -> Answer:
         raise NotImplementedError

@@ -11,7 +11,7 @@ from autoprec.core.user_code import UserCodeError, is_device_error, is_out_of_me
 from autoprec.step.layout import Layout
 from autoprec.tensors.batches import batch_size
 from autoprec.trials.batch_norm import batch_norms, calibrate
-from autoprec.trials.model_state import ModelState, disturb, is_matrix
+from autoprec.trials.model_state import ModelState, disturb, is_matrix, shrink
 from autoprec.trials.recorder import RunRecorder, RunStopped
 from autoprec.trials.replayable import ReplayableStep, losses_of, module_that_raised, strict_fp32
 from autoprec.trials.same_step import compare_same_step, is_cache_stale
@@ -48,9 +48,7 @@ class Validator:
         """The loss of a model that knows nothing, such as log(classes), if it has one."""
         state = ModelState(self._model)
         try:
-            for weight in filter(is_matrix, self._model.parameters()):
-                if weight.is_floating_point():
-                    weight.data.mul_(_NEAR_ZERO)
+            shrink(filter(is_matrix, self._model.parameters()), _NEAR_ZERO)
             if math.isfinite(loss := fmean(losses_of(self.steps, layout))):
                 self._recorder.note(untrained_loss=loss)
         except UserCodeError:

@@ -14,8 +14,9 @@ from autoprec import AutoprecError
     [
         (["no-such-program", "x"], "'no-such-program' was not found"),
         (["train.py", "--lr", "1"], "start it as `python train.py --lr 1`"),
-        (["SEED=1", "python", "train.py"], "set variables before `autoprec`"),
-        (["sh", "train.sh"], "'sh' is not Python"),
+        (["SEED=1", "python", "train.py"], "put `env` before the variables"),
+        (["train.sh"], "start it as `bash train.sh`"),
+        (["train.ipynb"], "the notebook train.ipynb cannot be read"),
         ([sys.executable, "-uI", "train.py"], "would keep autoprec out"),
         ([], "a list of words"),
     ],

@@ -17,23 +17,27 @@ from torch.optim import Optimizer
 from autoprec.core.errors import AutoprecError
 from autoprec.core.user_code import calling, calling_line, is_user_file
 from autoprec.frontends.script.graph import Output, leaves_of
+from autoprec.frontends.script.half_only import HalfOnly
 from autoprec.frontends.script.hooks import Backward, Hooks
 from autoprec.frontends.script.link import Link
-from autoprec.frontends.script.model_calls import Handling
+from autoprec.frontends.script.model_calls import Handling, ScriptLayout
 from autoprec.frontends.script.provenance import Sources
 from autoprec.frontends.script.replayed_pass import ScriptStep, set_aside
 from autoprec.frontends.script.script_context import ScriptContext
 from autoprec.frontends.script.seeding import reseed
 from autoprec.frontends.script.tape import Tape
+from autoprec.process.heap import return_large_blocks
 from autoprec.recipes.calls import Call
+from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
-from autoprec.step import ranks
+from autoprec.step import half_base, ranks
 from autoprec.step.compiled import only_recipes_compile
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.cuda_on_cpu.cuda_api import redirect_cuda
 from autoprec.torch_compat.internals import is_transforming
 from autoprec.torch_compat.patching import Function
+from autoprec.trials.allowances import Saving
 from autoprec.trials.health import Health
 from autoprec.trials.replayable import StepKind
 
@@ -71,6 +75,10 @@ class Capture(Hooks):
         self.link, self.seed, self.strict = link, seed, strict
         self.context = ScriptContext(self, link.request.setup, link.report)
         self.emulated = self.context.setup.emulated is not None
+        allowances = link.request.task.allowances
+        self.half_only = HalfOnly(allowances.half_only, discovers=recipe.precision is Mode.FP32)
+        ScriptLayout.offloads = allowances.saving >= Saving.ACTIVATIONS_ON_HOST
+        half_base.state.includes_trained = allowances.saving >= Saving.WEIGHTS_AS_LOADED
         self.numerics = ExitStack()
         self.recent_calls: deque[ScriptStep] = deque(maxlen=_RECENT_CALLS)
         """Since the last backward pass."""
@@ -97,6 +105,7 @@ class Capture(Hooks):
         torch.set_num_threads(self.context.threads)
         reseed(patches, self.seed)
         self._watch_for_the_end()
+        self.half_only.install(patches)
         self._tape.install(patches)
         self.watch_weight_reads()
 
@@ -210,6 +219,8 @@ class Capture(Hooks):
         with self._tape.paused():
             super().install_recipe()
         self._tape.device = self.precision.layout.device
+        if self.precision.layout.has_half_base:
+            return_large_blocks()
 
     def without_loss(self) -> ScriptStep:
         """The latest calls by themselves, for a pass whose loss cannot be replayed."""

@@ -5,6 +5,7 @@ import linecache
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from types import FrameType
@@ -19,6 +20,13 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.internals import is_in_a_custom_function
+
+
+@dataclass
+class _Batch:
+    tensors: list[weakref.ref[torch.Tensor]]
+    update: int
+    is_batch: bool
 
 
 class Calls:
@@ -36,6 +44,7 @@ class Calls:
         self._roles = None if compared is None else {_role(call) for call in self._compared}
         self._told: set[Call] = set()
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._batches: dict[str, _Batch] = {}
         self._kinds: dict[str, object] = {}
 
     @property
@@ -52,9 +61,12 @@ class Calls:
         trains = all(model.training for model in self._models.trained)
         return _call(name, module.training, False, tuple(_user_lines()), trains)
 
-    def is_compared(self, call: Call) -> bool:
+    def is_compared(self, call: Call, arguments: list[Any]) -> bool:
+        is_listed = call in self._compared
+        if call.gradients and call.training:
+            is_listed |= self._repeats_a_batch(call, arguments, is_listed=is_listed)
         # The first step cannot wait to be sure: it might not fit in fp32.
-        return call in self._compared or (not self.updates and self._may_be_edited(call))
+        return is_listed or (not self.updates and self._may_be_edited(call))
 
     def watch(self, call: Call, returned: Any) -> None:
         """See whether `backward` reaches a call that is not on the list."""
@@ -72,6 +84,22 @@ class Calls:
         for tensor in tensors_in(returned):
             if tensor.grad_fn is not None:
                 tensor.register_hook(reached)
+
+    def _repeats_a_batch(self, call: Call, arguments: list[Any], *, is_listed: bool) -> bool:
+        """From another line, the latest training call on its very batch is still that call.
+
+        Data that comes again at each step is no batch: an evaluation could use it too.
+        """
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        latest = self._batches.get(call.module)
+        held = [reference() for reference in latest.tensors] if latest else []
+        is_same = list(map(id, held)) == list(map(id, tensors))
+        if latest and is_same:
+            latest.is_batch &= not is_listed or latest.update == self.updates
+        elif is_listed:
+            references = list(map(weakref.ref, tensors))
+            self._batches[call.module] = _Batch(references, self.updates, is_batch=bool(latest))
+        return bool(tensors and latest and is_same and latest.is_batch)
 
     def _may_be_edited(self, call: Call) -> bool:
         return call.gradients and (self._roles is None or _role(call) in self._roles)

@@ -3,9 +3,11 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import cycle, islice
 from statistics import fmean
+
+import torch
 
 from autoprec.core.errors import AutoprecError
 from autoprec.frontends.script.capture import Pass
@@ -67,7 +69,7 @@ class Comparison:
             try:
                 again = self._replayed(found, is_first=kind not in self._recent)
                 in_fp32 = again if math.isfinite(again) else found.loss
-            except AutoprecError as error:  # the script's own losses are then the only witness
+            except (AutoprecError, torch.OutOfMemoryError) as error:  # its own losses are left
                 self._is_faithful = False
                 self._recorder.note(same_step_error=str(error).partition("\n")[0], same_steps=())
         self._own[-1] += found.loss
@@ -81,7 +83,8 @@ class Comparison:
         return in_fp32
 
     def before_update(self, passes: Sequence[Pass]) -> None:
-        if passes and len(self._own) == 1 and self._recorder.run.untrained_loss is None:
+        is_first = len(self._own) == 1 and self._recorder.run.untrained_loss is None
+        if passes and is_first and self._plan.fp32_fits:
             self._record_untrained_loss(passes)
         self._before = None
 
@@ -144,7 +147,11 @@ class Comparison:
         recorder = self._recorder
         if all(found.step.is_loss for found in passes):
             validator = Validator(recorder, [found.step for found in passes], None)
-            with self._aside(), strict_fp32(self._models) as layout:
+            with (
+                suppress(torch.OutOfMemoryError),
+                self._aside(),
+                strict_fp32(self._models) as layout,
+            ):
                 validator.record_untrained_loss(layout)
             if (mean := recorder.run.untrained_loss) is not None:
                 recorder.note(untrained_loss=mean * len(passes))

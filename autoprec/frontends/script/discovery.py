@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -24,7 +25,12 @@ def live_instances(kind: type[Found]) -> list[Found]:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__)
+    return _is_a_wrapper_class(type(module))
+
+
+@lru_cache
+def _is_a_wrapper_class(kind: type) -> bool:
+    return any(base.__name__ in _WRAPPERS for base in kind.__mro__)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

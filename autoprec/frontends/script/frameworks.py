@@ -1,6 +1,8 @@
 """Frameworks under a recipe: their own precision is noted and turned off, and sharding refused."""
 
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -50,6 +52,7 @@ class Frameworks:
     ) -> None:
         """With `emulated`, a framework that is asked for a GPU gets the CPU."""
         self._note, self._refuse, self._emulated = note, refuse, emulated
+        self._asked_of_accelerate: str | None = None
 
     def install(self, patches: Patches) -> None:
         for module, name in _LIGHTNING_CONNECTORS.items():
@@ -57,7 +60,8 @@ class Frameworks:
         patches.before("accelerate.state:AcceleratorState.__init__", self._accelerate)
         patches.before("accelerate.accelerator:Accelerator.__init__", self._accelerate_plugins)
         patches.wrap("accelerate.accelerator:Accelerator.autocast", _honouring_turned_off)
-        patches.before("transformers.training_args:TrainingArguments.__post_init__", self._trainer)
+        patches.replace("accelerate.state:AcceleratorState.mixed_precision", self._as_asked)
+        patches.wrap("transformers.training_args:TrainingArguments.__post_init__", self._trainer)
         patches.before("deepspeed:initialize", lambda _: self._refuse_sharding("deepspeed"))
         for target in targets.FSDP:
             patches.before(target, lambda _: self._refuse_sharding("fsdp"))
@@ -69,9 +73,13 @@ class Frameworks:
         plugins = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
         for plugin in (plugin for plugin in plugins if hasattr(plugin, "precision")):
             self._note_name(plugin.precision)
-        arguments["plugins"] = [plugin for plugin in plugins if not hasattr(plugin, "precision")]
+        # Quantising a frozen base is part of the model, and no choice of precision.
+        quantisers = [p for p in plugins if type(p).__name__ == "BitsandbytesPrecision"]
+        arguments["plugins"] = [
+            p for p in plugins if p in quantisers or not hasattr(p, "precision")
+        ]
         self._note_name(arguments["precision"])
-        if not str(arguments["precision"]).startswith("64"):
+        if not quantisers and not str(arguments["precision"]).startswith("64"):
             arguments["precision"] = "32-true"
         if self._emulated and arguments["accelerator"] in ("gpu", "cuda", "auto"):
             devices = arguments["devices"]
@@ -83,7 +91,20 @@ class Frameworks:
         self._note_name(os.environ.get("ACCELERATE_MIXED_PRECISION"))
         self._note_name(arguments["mixed_precision"])
         if arguments["mixed_precision"] or arguments["_from_accelerator"]:
+            asked = arguments["mixed_precision"] or os.environ.get("ACCELERATE_MIXED_PRECISION")
+            self._asked_of_accelerate = str(asked) if asked else self._asked_of_accelerate
             arguments["mixed_precision"] = "no"
+
+    def _as_asked(self, stock: property) -> property:
+        """A script chooses its frozen weights' dtype by it. Only Accelerate is to see "no"."""
+
+        def mixed_precision(state: Any) -> Any:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            reader = next(f for f in frames if f.f_code.co_name != "mixed_precision")
+            is_inside = reader.f_globals.get("__name__", "").startswith("accelerate.")
+            return (not is_inside and self._asked_of_accelerate) or stock.__get__(state)
+
+        return property(mixed_precision)
 
     def _accelerate_plugins(self, arguments: Arguments) -> None:
         for library in ("fsdp", "deepspeed"):
@@ -91,16 +112,23 @@ class Frameworks:
             if wanted or arguments.get(f"{library}_plugin") or arguments.get(f"{library}_plugins"):
                 self._refuse_sharding(library)
 
-    def _trainer(self, arguments: Arguments) -> None:
-        settings = arguments["self"]
-        for library in ("fsdp", "deepspeed"):
-            if getattr(settings, library, None):
-                self._refuse_sharding(library)
-        for name in ("tf32", "fp16", "bf16"):
-            if getattr(settings, name):
-                self._note_name(name)
-        settings.fp16 = settings.bf16 = settings.fp16_full_eval = settings.bf16_full_eval = False
-        settings.tf32 = None
+    def _trainer(self, stock: Function) -> Function:
+        def __post_init__(settings: Any) -> None:
+            for library in ("fsdp", "deepspeed"):
+                if getattr(settings, library, None):
+                    self._refuse_sharding(library)
+            for name in ("tf32", "fp16", "bf16"):
+                if getattr(settings, name):
+                    self._note_name(name)
+            asked = settings.fp16, settings.bf16
+            settings.fp16 = settings.bf16 = settings.fp16_full_eval = settings.bf16_full_eval = (
+                False
+            )
+            settings.tf32 = None
+            stock(settings)
+            settings.fp16, settings.bf16 = asked  # a script may load its base in that dtype
+
+        return __post_init__
 
     def _note_name(self, name: Any) -> None:
         try:

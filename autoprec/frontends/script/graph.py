@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from autoprec.frontends.script.collectives import Exchange, collectives
 from autoprec.frontends.script.model_calls import Handling
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
@@ -63,6 +64,7 @@ class Node:
     modes: dict[nn.Module, bool] = field(default_factory=dict)
     """For a model's call, whether each of its modules was in training mode."""
     handling: Handling = field(default_factory=Handling)
+    exchanges: list[Exchange] = field(default_factory=list)
     order: int = field(default_factory=_order.__next__)
 
     def run(self, value_of: Callable[[Source], Tensor], device: torch.device) -> Results:
@@ -74,7 +76,10 @@ class Node:
         for module, training in self.modes.items():
             if module.training != training:
                 module.training = training
-        with collecting(self.function, args, kwargs) as collect:
+        with (
+            collecting(self.function, args, kwargs) as collect,
+            collectives.of_a_call(self.exchanges),
+        ):
             return collect(_from_line(self.line)(self.function, args, kwargs))
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.user_code import calling_line
+from autoprec.frontends.script import fastai_optimizer
 from autoprec.frontends.script.compared_calls import Calls
 from autoprec.frontends.script.discovery import is_wrapper, unwrapped
 from autoprec.frontends.script.frameworks import (
@@ -30,6 +31,7 @@ from autoprec.frontends.script.model_calls import Handling, ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
 from autoprec.frontends.script.script_step import ScriptPrecision
+from autoprec.frontends.script.uneven_ranks import allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
 from autoprec.recipes.recipe import Recipe
@@ -81,6 +83,7 @@ class Hooks:
         self.stock_call: Function = nn.Module.__call__
         self._nesting = _Nesting()
         self._outermost = weakref.WeakKeyDictionary[nn.Module, Handling]()
+        self._first_weights = weakref.WeakKeyDictionary[nn.Module, Tensor]()
         self._backward: ExitStack | None = None
         self._recomputing = False
         self._stepping = False
@@ -90,6 +93,7 @@ class Hooks:
         patches.set(targets.MODULE_CALL, self._hooked_call())
         patches.set(targets.MODULE_PICKLING, _reduce_without_layout)
         patches.wrap(targets.BACKWARD, self._hooked_backward)
+        patches.wrap(targets.GRAD, self._hooked_grad)
         patches.wrap(targets.ADD_PARAM_GROUP, self._hooked_group)
         patches.wrap(targets.DDP, self._hooked_ddp)
         patches.replace(
@@ -98,6 +102,8 @@ class Hooks:
         )
         self.own.autocast.install(patches, self._is_in_a_model, lambda: self._layout.device.type)
         disarm_grad_scalers(patches, lambda: self.precision.scaler)
+        allow_uneven_ranks(patches, self.precision)
+        fastai_optimizer.install(patches)
         if self.precision.recipe.channels_last:
             accept_any_layout_in_safetensors(patches)
         Frameworks(self.own.note_framework, self.refuse, emulated=self.emulated).install(patches)
@@ -135,7 +141,7 @@ class Hooks:
 
     def adopt(self, module: nn.Module | None) -> None:
         """Put this module's model under the recipe, if it is new."""
-        weight = None if module is None else next(module.parameters(), None)
+        weight = None if module is None else self._first_weight(module)
         has_moved = weight is not None and weight.device.type != self.precision.layout.device.type
         if self.models.adopt(module) or (has_moved and self._have_models_moved()):
             self.install_recipe()
@@ -145,6 +151,7 @@ class Hooks:
         self.install_recipe()
 
     def install_recipe(self) -> None:
+        self._first_weights.clear()
         self.own.note_weights(self.models)
         self.own.replace_tf32(self.precision.recipe.precision, strict=self.strict)
         self.precision.install()
@@ -175,7 +182,7 @@ class Hooks:
             self.refuse(AutoprecError(_DATA_PARALLEL))
         if is_redirected(module) or is_wrapper(module):
             return False
-        return next(module.parameters(), None) is not None
+        return self._first_weight(module) is not None
 
     def outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._backward is not None:
@@ -184,7 +191,7 @@ class Hooks:
             return Hooks.call(self, module, args, kwargs, self.replayed)
         with self.hook():
             self.adopt(unwrapped(module))
-            how = self._handling_of(module)
+            how = self._handling_of(module, [*args, *kwargs.values()])
             if not how.left_alone and unwrapped(module) not in self.models.reduced:
                 self.reduce(unwrapped(module))
             returned = self.call(module, args, kwargs, how)
@@ -207,12 +214,20 @@ class Hooks:
     def _layout(self) -> ScriptLayout:
         return self.borrowed or self.precision.layout
 
-    def _handling_of(self, module: nn.Module) -> Handling:
+    def _first_weight(self, module: nn.Module) -> Tensor | None:
+        """Looking for it again on each call would take as long as a small layer does."""
+        if (weight := self._first_weights.get(module)) is None:
+            weight = next(module.parameters(), None)
+            if type(weight) is nn.Parameter and not self.replaying:
+                self._first_weights[module] = weight
+        return weight
+
+    def _handling_of(self, module: nn.Module, arguments: list[Any]) -> Handling:
         own, has_optimizer = self.own.autocast, bool(self.models.optimizers)
         call = self.calls.identify(module) if has_optimizer else None
         if own.protects:
             return Handling(call, left_alone=True)
-        if self.reduces_all or (call and self.calls.is_compared(call)):
+        if self.reduces_all or (call and self.calls.is_compared(call, arguments)):
             return Handling(call)
         dtype = own.dtype
         # A framework's own format may be what failed, and it covers only the models that it trains.
@@ -226,7 +241,8 @@ class Hooks:
         is_scaled = has_optimizer and self.precision.scaler is not None
         if dtype == torch.float16 and torch.is_grad_enabled() and not is_scaled:
             dtype = None  # its GradScaler is off, so its gradients would underflow
-        return Handling(call, left_alone=True, autocast=dtype)
+        is_withheld = dtype is None and bool(own.dtype or own.of_framework)
+        return Handling(call, True, dtype, is_withheld and self._layout.has_half_base)
 
     @contextmanager
     def _weights_as_in_forward(self) -> Iterator[None]:
@@ -272,6 +288,24 @@ class Hooks:
 
         return __call__
 
+    @contextmanager
+    def _backward_pass(self) -> Iterator[None]:
+        with ExitStack() as self._backward:
+            self._backward.callback(setattr, self, "_backward", None)
+            self._backward.enter_context(self._layout.products())
+            self._recomputing = False
+            yield
+
+    def _hooked_grad(self, stock: Function) -> Function:
+        """As for a gradient penalty. Checkpointed layers are called again in it too."""
+
+        @never_compiled
+        def grad(*args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if self._is_in_a_model() else self._backward_pass():
+                return stock(*args, **kwargs)
+
+        return grad
+
     def _hooked_backward(self, stock: Function) -> Function:
         @never_compiled
         def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -280,10 +314,7 @@ class Hooks:
                 return
 
             def run(loss: Any, weights: Any = None) -> None:
-                with ExitStack() as self._backward:
-                    self._backward.callback(setattr, self, "_backward", None)
-                    self._backward.enter_context(self._layout.products())
-                    self._recomputing = False
+                with self._backward_pass():
                     stock(loss, weights, *args, **kwargs)
 
             if self.replaying or (loss := _as_one_loss(tensors, grad_tensors)) is None:

@@ -1,7 +1,7 @@
 """A recipe's layout for a script, and one outermost call of a model under it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,9 +12,11 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.step.forwards import widened
+from autoprec.step.half_base import Recast
 from autoprec.step.layout import BATCH_NORMS, Layout, Reach
 from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside
-from autoprec.tensors.batches import map_tensors, tensors_in
+from autoprec.tensors.batches import cast_floats, map_tensors, tensors_in
+from autoprec.torch_compat.internals import storage_owner
 from autoprec.torch_compat.tf32_switches import tf32_matmuls
 
 
@@ -25,6 +27,8 @@ class Handling(NamedTuple):
     left_alone: bool = False
     autocast: torch.dtype | None = None
     """The script's own, for a call that is left alone."""
+    lacks_its_autocast: bool = False
+    """It has one, which would not be safe here."""
 
 
 class ScriptLayout(Layout):
@@ -36,6 +40,8 @@ class ScriptLayout(Layout):
 
     model: Models
     keeps_inputs_whole = True
+    offloads = False
+    """In fp32, what the backward pass needs waits in host memory."""
 
     def call(
         self, stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, how: Handling
@@ -45,15 +51,28 @@ class ScriptLayout(Layout):
         if how.left_alone:
             return self._call_as_written(partial(stock, module), module, args, kwargs, how)
         args, kwargs = widened((args, kwargs), keep=self.storage_dtype)
-        with self.weights_for(module, how), self.autocast(), self.products():
+        with (
+            self.weights_for(module, how),
+            self.autocast(),
+            self.products(),
+            _activations_on_host() if self.offloads and self.mode is Mode.FP32 else nullcontext(),
+        ):
             returned = widened(stock(module, *args, **kwargs))
         return _in_default_layout(returned) if self._recipe.channels_last else returned
 
+    @property
+    def has_half_base(self) -> bool:
+        return bool(self._bases)
+
     def weights_for(self, module: nn.Module, how: Handling) -> AbstractContextManager[object]:
         """The context in which the module has the weights that it computes with."""
-        if how.left_alone:
-            return left_alone(module) if self._has_changed_weights else standing_aside()
-        return self.rounded(module) if self.masters else nullcontext()
+        if not how.left_alone:
+            return self.with_copies(module) if self.copies_weights else nullcontext()
+        if how.lacks_its_autocast:
+            return self._in_fp32_as_written(module)
+        if self._has_changed_weights:
+            return left_alone(module, narrows=self._keeps_half(module, how))
+        return standing_aside()
 
     def products(self) -> AbstractContextManager[None]:
         """The context for a reduced call or its backward pass. TF32 is on nowhere else."""
@@ -71,7 +90,13 @@ class ScriptLayout(Layout):
     def _call_as_written(
         self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, how: Handling
     ) -> Any:
-        if self._has_changed_weights and any(own_dtype(w) != w.dtype for w in module.parameters()):
+        if self._keeps_half(module, how):
+            dtypes = {own_dtype(w) for w in module.parameters() if w.is_floating_point()}
+            if len(dtypes) == 1:  # its input may be a reduced call's result, which is fp32
+                args, kwargs = cast_floats((args, kwargs), dtypes.pop())
+        elif how.lacks_its_autocast or (
+            self._has_changed_weights and any(own_dtype(w) != w.dtype for w in module.parameters())
+        ):
             args, kwargs = widened((args, kwargs))
         with self.weights_for(module, how):
             if how.autocast is None:
@@ -79,9 +104,27 @@ class ScriptLayout(Layout):
             with torch.autocast(self.device.type, how.autocast):
                 return widened(call(*args, **kwargs))
 
+    def _keeps_half(self, module: nn.Module, how: Handling) -> bool:
+        """With no autocast, a half base works only beside weights of the dtypes they were given."""
+        is_plain = how.autocast is None and not how.lacks_its_autocast
+        return is_plain and self.has_half_base and not self._bases.isdisjoint(module.parameters())
+
+    @contextmanager
+    def _in_fp32_as_written(self, module: nn.Module) -> Iterator[None]:
+        with self.base_in_fp32(module), left_alone(module):
+            yield
+
     @cached_property
     def _has_changed_weights(self) -> bool:
         return any(own_dtype(w) != w.dtype or is_reordered(w) for w in self.model.parameters())
+
+
+def _activations_on_host() -> AbstractContextManager[None]:
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        is_weight = isinstance(storage_owner(tensor), nn.Parameter | Recast)
+        return tensor.detach() if is_weight else tensor.detach().cpu(), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1]))
 
 
 def _in_default_layout(returned: Any) -> Any:

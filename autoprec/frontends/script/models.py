@@ -1,7 +1,7 @@
 """All of a script's models and optimizers, seen as one model."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -28,6 +28,8 @@ class Models(nn.Module):
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._bare_weights: Any = WeakIdKeyDictionary()
+        self.on_dropped: Callable[[], None] = lambda: None
+        """Told when the script has freed a model."""
         self._searches = 0
         self._main: str | None = None
         self._originals: dict[str, str] = {}
@@ -215,6 +217,7 @@ class Models(nn.Module):
                 raise sharding_refused("FSDP")
             if model in self._roots.values():
                 continue
+            weakref.finalize(model, self.on_dropped).atexit = False
             base = variables.get(id(model), type(model).__name__)
             is_trained = not stepped.isdisjoint(model.parameters())
             if is_trained and (old := self._predecessor(model, base, earlier)):

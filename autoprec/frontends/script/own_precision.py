@@ -2,7 +2,6 @@
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.frontends.script.own_autocast import OwnAutocast
 from autoprec.recipes.modes import Mode
@@ -17,8 +16,6 @@ class OwnPrecision:
     def __init__(self) -> None:
         self._modes: set[Mode] = {Mode.FP32}
         self.autocast = OwnAutocast(lambda dtype: self.note(_MIXED[dtype]))
-        self.frozen_dtypes = WeakIdKeyDictionary()
-        """Of the frozen weights that the script keeps in half, which a mixed mode leaves so."""
 
     @property
     def mode(self) -> Mode:
@@ -36,9 +33,6 @@ class OwnPrecision:
     def note_weights(self, model: nn.Module) -> None:
         dtypes = {own_dtype(weight) for weight in model.parameters() if weight.requires_grad}
         self._modes.update(_TRUE[dtype] for dtype in dtypes & _TRUE.keys())
-        for weight in model.parameters():
-            if weight.dtype in _TRUE and not weight.requires_grad:
-                self.frozen_dtypes.setdefault(weight, weight.dtype)
 
     def replace_tf32(self, mode: Mode, *, strict: bool = False) -> None:
         if is_on := tf32_allowed("matmul"):

@@ -1,5 +1,6 @@
 """`autoprec run`, from inside: the user's real training under the recipe and the guard."""
 
+import atexit
 import os
 import sys
 from collections import deque
@@ -16,6 +17,7 @@ from autoprec.core.errors import AutoprecError, suggestion
 from autoprec.emulation.numerics import cuda_numerics
 from autoprec.frontends.script.compiling import keep_compiling
 from autoprec.frontends.script.discovery import unwrapped
+from autoprec.frontends.script.half_only import HalfOnly
 from autoprec.frontends.script.hooks import Backward, Hooks
 from autoprec.frontends.script.model_calls import Handling
 from autoprec.hardware.cpu import describe_cpu
@@ -51,12 +53,16 @@ class RealRun(Hooks):
         self._names: dict[int, str] = {}
         self._calls: deque[dict[str, Any]] = deque(maxlen=_SAVED_CALLS)
         self._has_stepped = False
+        self.models.on_dropped = self.precision.forget_dropped_models
         self._emulation: ExitStack | None = None
         if guard := self.precision.guard:
+            guard.spaces_out = True
+            atexit.register(guard.catch_up)
             guard.replay_command = f"autoprec diagnose --replay {{path}} -- {settings.script}"
 
     def install(self) -> None:
         super().install()
+        HalfOnly(self._settings.half_only, discovers=False).install(self.patches)
         keep_compiling(self)
         self.watch_weight_reads()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.core.user_code import calling
+from autoprec.frontends.script.collectives import collectives
 from autoprec.frontends.script.graph import Constant, Node, Output, Results, Source, nodes_behind
 from autoprec.frontends.script.hooks import Hooks
 from autoprec.frontends.script.model_calls import Handling, ScriptLayout
@@ -20,7 +21,6 @@ from autoprec.step.precision import Precision
 from autoprec.tensors.batches import batch_size, copy_to, listed_samples
 from autoprec.tensors.ops import tensors_of
 from autoprec.tensors.random_state import RandomState
-from autoprec.torch_compat import targets
 from autoprec.torch_compat.internals import buffer_slots, swap_insides
 from autoprec.torch_compat.patching import Patches
 from autoprec.trials.replayable import StepKind
@@ -145,8 +145,7 @@ def set_aside(hooks: Hooks) -> Iterator[None]:
         patches.set_attribute(hooks, "borrowed", None)
         patches.set_attribute(hooks, "replayed", Handling())
         patches.set_attribute(hooks, "_outermost", hooks._outermost.copy())
-        # The other ranks are not replaying the same thing, so none may be waited for.
-        patches.set(targets.IS_DISTRIBUTED, lambda: False)
+        patches.set_attribute(collectives, "is_alone", True)
         yield
 
 

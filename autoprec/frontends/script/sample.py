@@ -47,10 +47,12 @@ class Sample(Capture):
         if not (self.steps and is_usable):
             self.link.answer(partial(raise_, error or self.no_update()))
             self.link.wait_for_the_end()
+        profile = self._profile()
+        self.context.move_to_host()
         with self.aside():
             self.numerics.close()
             passes = [found.step for found in self._last_step]
-            self.context.take_over(passes, self._batch_sizes(), self._profile())
+            self.context.take_over(passes, self._batch_sizes(), profile)
             task = self.link.request.task
             while True:
                 self.link.answer(partial(task.execute, self.context))
@@ -79,4 +81,5 @@ class Sample(Capture):
             today=self.own.mode,
             ranks=self._ranks,
             compiles=self.compiles,
+            half_only=tuple(self.half_only.names),
         )

@@ -21,6 +21,8 @@ from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.hardware.devices import Hardware
 from autoprec.hardware.probe import probe_device
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.half_base import is_half_base, quantised_tensors
+from autoprec.step.own_form import own_dtype
 from autoprec.step.saved_step import SavedStep
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.profile import Profile
@@ -52,17 +54,26 @@ class ScriptContext(WorkerContext):
     def take_over(
         self, passes: Sequence[ScriptStep], accumulated_sizes: Sequence[int], profile: Profile
     ) -> None:
-        """The script will not go on. These passes make up one of its steps."""
-        models, frozen = self._hooks.models, self._hooks.own.frozen_dtypes
+        """These passes make up one of the script's steps."""
+        models = self._hooks.models
         self._passes, self.counted_passes = passes, len(passes)
         self.accumulated_sizes, self._profile = accumulated_sizes, profile
         nodes = (node for step in passes for node in step.nodes if not node.handling.left_alone)
         called = (node.function for node in nodes if isinstance(node.function, nn.Module))
         # A checkpointed function hides its calls, so whatever is trained counts too.
         models.reduced = weakref.WeakSet([*map(unwrapped, called), *models.trained])
-        for tensor in (*models.parameters(), *models.buffers()):
-            dtype = frozen.get(tensor, tensor.dtype)
-            self._originals[tensor] = tensor.detach().to("cpu", dtype, copy=True), tensor.device
+
+    def move_to_host(self) -> None:
+        """The script will not go on. Each recipe gets copies, beside which nothing is to stay."""
+        models = self._hooks.models
+        for tensor in {*models.parameters(), *models.buffers()} - quantised_tensors(models):
+            tensor.grad = None
+            if not is_half_base(tensor, in_fp32=False):  # all recipes share that
+                dtype = tensor.dtype if tensor.requires_grad else own_dtype(tensor)
+                self._originals[tensor] = tensor.detach().to("cpu", dtype), tensor.device
+                tensor.data = self._originals[tensor][0] if tensor.is_cpu else _hollow(tensor)
+        for optimizer in models.optimizers:
+            optimizer.state.clear()
 
     def profile(self) -> Profile:
         return self._profile
@@ -99,3 +110,7 @@ class ScriptContext(WorkerContext):
         self._precisions.clear()
         with super().numerics(recipe, strict=strict):
             yield
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(()).expand(tensor.shape) if tensor.layout == torch.strided else tensor

@@ -1,8 +1,10 @@
 """The training step under a recipe, where a script makes each of its calls."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +18,10 @@ from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.guard import Guard
 from autoprec.step.precision import Precision
+from autoprec.step.statistics import Statistics
 from autoprec.step.updater import Updater
+from autoprec.tensors.ops import read_later
+from autoprec.torch_compat import bulk
 from autoprec.torch_compat.internals import sparse_values
 
 # Moves no weight. Zero would make 0/0 where the script divides a gradient by its norm.
@@ -36,7 +41,7 @@ class ScriptPrecision(Precision):
         self._kept: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._kept_by_kind: dict[object, set[str]] = {}
         super().__init__(recipe, self._layout_for(recipe), guard=guard)
-        self._updaters: dict[Optimizer, Updater] = {}
+        self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._sites_without_strays: set[object] = set()
         self._last_losses: list[Tensor] = []
@@ -56,7 +61,31 @@ class ScriptPrecision(Precision):
             self.layout.install()
             self.updater = Updater(self.recipe, self.layout, *self.models.optimizers_in_use)
         self._updaters.clear()
-        self._weights = list(self.models.parameters())
+        self._weights, self._leaves = list(self.models.parameters()), (None, [])
+
+    def forget_dropped_models(self) -> None:
+        """It may be called at any moment, so it changes nothing in place."""
+        self._weights, self._leaves = list(self.models.parameters()), (None, [])
+        self.layout.keep_only(set(self.models.modules()), {*self._weights, *self.models.buffers()})
+        if self.guard:
+            self.guard.statistics = Statistics(self.models)
+
+    def conclude(self, step: Callable[[], Any] | None = None) -> bool:
+        """Where the optimizer can skip on the device, the guard hears of a step one step later."""
+        if not (guard := self.guard):
+            return super().conclude(step)
+        guard.catch_up()
+        can_wait = not self.scaler and not ranks.state.are_uneven and self._losses
+        if not (can_wait and self.updater.may_skip_on_device and guard.statistics.are_constant):
+            return super().conclude(step)
+        with torch.no_grad():
+            overflow = self._total(bulk.non_finite(self.updater.gradients()))
+            loss = self._total([loss.reshape(()) for loss in self._losses]) / len(self._losses)
+            overflow, loss = self._of_all_ranks(overflow, loss)
+            is_faulty = (overflow + 0 * loss != 0).float()
+        guard.hear_later(read_later([overflow, loss]))
+        self.update(step, unless=is_faulty)
+        return True
 
     def backward_from(self, site: object, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
         """`site` is the script's line.
@@ -70,9 +99,12 @@ class ScriptPrecision(Precision):
         unpaid, self._has_stepped = [] if self._has_stepped else self._overflows, False
         strays = self._strays(loss, site)
         self.backpropagate(loss, backward, strays)
-        self._last_overflowed = bool(self._overflow())
+        glance = self._glance_at(self._overflows)
+        self._last_overflowed = not math.isfinite(glance.gradient_norm)
         if not self._last_overflowed:
-            self._overflows = unpaid
+            self._overflows, self._glance = unpaid, None if unpaid else glance
+            return
+        if ranks.state.are_uneven:  # only an inf that DDP passes on can tell the others
             return
         for leaf in (*self._weights, *strays):
             if leaf.grad is not None:
@@ -93,7 +125,7 @@ class ScriptPrecision(Precision):
                 found = gradients.get(name, torch.zeros(weight.shape)).to(weight)
                 found = ranks.mean(found + earlier[name] if name in earlier else found)
                 weight.grad = found.to_sparse(1) if weight.grad.is_sparse else found
-        self._overflows = []
+        self._overflows, self._glance = [], None
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:

@@ -121,7 +121,7 @@ class ScriptTrial(Capture):
             recorder.current_steps = [found.step]
             recorder.require_finite_loss(found.loss)
         watcher.judge()
-        redoes = not self._plan.soak and found.step.is_loss
+        redoes = found.step.is_loss and not (self._plan.soak or ranks.state.are_uneven)
         redone = self._redone_after_overflow(recorder, found.step) if redoes else nullcontext()
         with redone, recorder.backward():
             backward()

@@ -12,6 +12,7 @@ from torch import Tensor, nn, overrides
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.core.user_code import origin_of
+from autoprec.frontends.script.collectives import collectives
 from autoprec.frontends.script.graph import Constant, Node, Output, Source, collecting, written_by
 from autoprec.frontends.script.provenance import Provenance
 from autoprec.tensors.batches import map_tensors, tensors_in
@@ -52,6 +53,7 @@ class Tape(overrides.TorchFunctionMode):
         patches.set(targets.CUSTOM_FUNCTION, classmethod(self._as_one_node(apply)))
         for target in targets.OPAQUE_CALLS:
             patches.replace(target, self._as_one_node)
+        collectives.install(patches)
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def origin(self, tensor: Tensor) -> Output | None:
@@ -99,7 +101,10 @@ class Tape(overrides.TorchFunctionMode):
 
     def run(self, node: Node, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
         """Make the node's call for the script, and note where its results came from."""
-        with collecting(node.function, args, kwargs) as collect:
+        with (
+            collecting(node.function, args, kwargs) as collect,
+            collectives.of_a_call(node.exchanges),
+        ):
             results = collect(returned := call())
         if not node.modes and node.random and node.random.is_current(self.device):
             node.random = None
@@ -121,7 +126,9 @@ class Tape(overrides.TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not (self.is_on and self._is_ready()) or is_transforming():
+        # A deep copy passes all that it has copied so far, which would be searched for each weight.
+        is_deep_copy = getattr(function, "__name__", None) == "__deepcopy__"
+        if not (self.is_on and self._is_ready()) or is_deep_copy or is_transforming():
             return function(*args, **kwargs)
         returned = self._record(function, args, kwargs)
         if self.provenance:
