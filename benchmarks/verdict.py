@@ -9,6 +9,7 @@ Exits 1 on a false pass, or if 2% of the healthy runs are rejected or inconclusi
 """
 
 import argparse
+import math
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,8 @@ def ends_well(command, baseline):
     found = reports([sys.executable, "-m", "autoprec", "run", baseline, "--", *command])
     for name, values in found.items():
         sign = -1 if name == "score" else 1
+        if not math.isfinite(values[-1]):
+            return False
         slack = 0.05 * max(abs(one[name][0] - one[name][-1]) for one in own)
         if not sign * values[-1] <= max(sign * one[name][-1] for one in own) + slack:
             return False
@@ -74,7 +77,8 @@ def reports(command):
     found = defaultdict(list)
     for line in subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines():
         name, _, value = line.rpartition(" ")
-        found[name].append(float(value))
+        worst = -math.inf if name == "score" else math.inf
+        found[name].append(worst if math.isnan(float(value)) else float(value))
     return found
 
 

@@ -80,6 +80,9 @@ class StepGuard:
         self._passes: list[_Pass] = []
         self._batch: Any = None
         self._random_state: RandomState | None = None
+        self._whole_state: RandomState | None = None
+        self._draws_outside_torch = False
+        """Few passes do, so the other generators are read only now and then, to find out."""
         self._recent_losses: deque[float] = deque(maxlen=_SPIKE_HISTORY)
         self._warn_below = _WARNING_HEADROOM
         self.replay_command = "autoprec diagnose MODEL.py --replay {path}"
@@ -93,7 +96,10 @@ class StepGuard:
         if not torch.is_grad_enabled():  # validation
             return nullcontext()
         if self._random_state is None:
-            self._random_state = RandomState.capture(self._layout.device, quickly=True)
+            is_known = not self._draws_outside_torch and (self.step - 1) % self._guard.watch_every
+            like = self._whole_state if is_known else None
+            self._random_state = RandomState.capture(self._layout.device, like)
+            self._whole_state = like or self._random_state
             if not self._passes:
                 self.statistics.take()
         is_due = self._format.needs_scaling and self.step >= self._watches_at
@@ -104,6 +110,8 @@ class StepGuard:
 
     def remember_loss(self, loss: Tensor) -> None:
         state = self._random_state or RandomState.capture(self._layout.device)
+        if state is self._whole_state and not self._draws_outside_torch:
+            self._draws_outside_torch = state.has_drawn_outside_torch()
         self._passes.append(_Pass(state, self._batch, loss.detach()))
         self._batch = self._random_state = None
 

@@ -1,6 +1,5 @@
 """The random number generators that a workload may draw from."""
 
-import ctypes
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -24,21 +23,6 @@ def seed_everything(seed: int, device: torch.device = CPU) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-_latest: dict[bytes, Any] = {}
-_TWISTER_BYTES = 625 * 4
-
-
-def _numpy_state() -> Any:
-    """Asking takes longer than a small model's layer, and few steps draw from NumPy."""
-    generator = np.random.get_bit_generator()
-    if type(generator) is not np.random.MT19937:
-        return np.random.get_state()
-    if (key := ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)) not in _latest:
-        _latest.clear()
-        _latest[key] = np.random.get_state()
-    return _latest[key]
-
-
 @dataclass(frozen=True)
 class RandomState:
     python: Any
@@ -48,14 +32,16 @@ class RandomState:
     device_type: str
 
     @classmethod
-    def capture(cls, device: torch.device = CPU, *, quickly: bool = False) -> "RandomState":
-        """`quickly` may miss that NumPy has used up the spare value of a pair of normal draws."""
+    def capture(
+        cls, device: torch.device = CPU, like: "RandomState | None" = None
+    ) -> "RandomState":
+        """Python's and NumPy's are slow to read. With `like`, they are taken from that."""
         accelerator = None
         if device.type != "cpu":
             accelerator = torch.get_device_module(device).get_rng_state(device)
         return cls(
-            random.getstate(),
-            _numpy_state() if quickly else np.random.get_state(),
+            like.python if like else random.getstate(),
+            like.numpy if like else np.random.get_state(),
             torch.get_rng_state(),
             accelerator,
             device.type,
@@ -68,6 +54,11 @@ class RandomState:
             if not torch.equal(now, self.accelerator):
                 return False
         return torch.equal(torch.get_rng_state(), self.cpu)
+
+    def has_drawn_outside_torch(self) -> bool:
+        _, keys, *rest = np.random.get_state()
+        is_same = np.array_equal(keys, self.numpy[1]) and rest == [*self.numpy[2:]]
+        return not is_same or random.getstate() != self.python
 
     def restore(self, device: torch.device = CPU) -> None:
         random.setstate(self.python)

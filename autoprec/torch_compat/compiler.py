@@ -91,6 +91,20 @@ def heed_late_hooks() -> None:
     import_module("torch._dynamo").config.skip_nnmodule_hook_guards = False
 
 
+def module_call(stock: Callable[..., Any], nesting: Any, hooks: Any) -> Callable[..., Any]:
+    """In place of `Module.__call__`: `hooks.from_the_script`, unless `nesting.in_a_model`."""
+    is_torch_s = stock is nn.Module._wrapped_call_impl
+
+    def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not nesting.in_a_model:
+            return hooks.from_the_script(module, args, kwargs)
+        if is_torch_s and module._compiled_call_impl is None:  # so that it adds no frame to a layer
+            return module._call_impl(*args, **kwargs)
+        return stock(module, *args, **kwargs)
+
+    return __call__
+
+
 def call_eagerly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """With its hooks, and without its compiled call."""
     return module._call_impl(*args, **kwargs)

@@ -41,7 +41,7 @@ from autoprec.step.own_form import scope
 from autoprec.step.updater import Updater, needs_closure
 from autoprec.tensors.containers import leaves
 from autoprec.torch_compat import targets
-from autoprec.torch_compat.compiler import never_compiled
+from autoprec.torch_compat.compiler import module_call, never_compiled
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
 from autoprec.torch_compat.patching import Function, Patches
 
@@ -281,12 +281,7 @@ class Hooks:
 
         self.from_the_script = from_the_script
 
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if nesting.in_a_model:
-                return stock(module, *args, **kwargs)
-            return self.from_the_script(module, args, kwargs)
-
-        return __call__
+        return module_call(stock, nesting, self)
 
     @contextmanager
     def _backward_pass(self) -> Iterator[None]:
@@ -392,6 +387,8 @@ _DATA_PARALLEL = (
 def _as_one_loss(tensors: Any, weights: Any) -> Tensor | None:
     """The scalar whose gradient `backward` is asked for. None if torch is going to raise."""
     outputs = list(leaves(tensors))
+    if weights is None and len(outputs) == 1 and isinstance(only := outputs[0], Tensor):
+        return only if only.requires_grad and only.numel() == 1 else None
     factors = [None] * len(outputs) if weights is None else list(leaves(weights))
     if not all(isinstance(output, Tensor) and output.requires_grad for output in outputs):
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +84,9 @@ class ScriptLayout(Layout):
         roundable = self.model.may_be_rounded() - {w for m in norms for w in m.parameters()}
         return Reach(self.model.reduced_weights() | buffers, roundable, set())
 
+    def _autocast_block(self) -> torch.autocast:
+        return _autocast(self.device.type, self.compute_dtype, self.caches)
+
     def _turn_tf32_on(self) -> None:
         """Left to `products`."""
 
@@ -117,6 +120,12 @@ class ScriptLayout(Layout):
     @cached_property
     def _has_changed_weights(self) -> bool:
         return any(own_dtype(w) != w.dtype or is_reordered(w) for w in self.model.parameters())
+
+
+@cache
+def _autocast(device_type: str, dtype: torch.dtype, caches: bool) -> torch.autocast:
+    """Outermost calls do not nest, so one object serves them all."""
+    return torch.autocast(device_type, dtype, cache_enabled=caches)
 
 
 def _activations_on_host() -> AbstractContextManager[None]:
