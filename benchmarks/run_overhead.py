@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import psutil
 import torch
@@ -22,15 +22,16 @@ from torch import nn
 
 ANY_BASELINE = Path(__file__).parents[1] / "tests" / "formats" / "2" / "emulated.yaml"
 DTYPES = {"fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-SCALE, BLOCKS, STEPS_PER_BLOCK, SECONDS_PER_TURN = 1024.0, 3, 100, 0.02
+SCALE, SECONDS_PER_TURN = 1024.0, 0.02
+BLOCKS, STEPS_PER_BLOCK = 4, 130  # in all, more than the guard leaves between looks at the headroom
 # glibc otherwise gives memory back at a threshold that each process arrives at by chance.
 STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # Blocks, width, batch and the layer between them.
 MODELS = {
-    "shallow": (2, 64, 64, nn.Identity),
-    "deep": (10, 8, 8, nn.LayerNorm),
-    "batch norm": (8, 8, 8, nn.BatchNorm1d),
-    "large": (4, 192, 128, nn.LayerNorm),
+    "shallow": (2, 64, 96, nn.Identity),
+    "deep": (6, 8, 8, nn.LayerNorm),
+    "batch norm": (5, 8, 8, nn.BatchNorm1d),
+    "large": (4, 256, 160, nn.LayerNorm),
     "tiny": (1, 4, 4, nn.Identity),
 }
 
@@ -90,13 +91,13 @@ def measure(name, mode, baseline):
         order = (by_hand, hooked, hooked, by_hand)
         steps = max(1, round(SECONDS_PER_TURN / [turn(one, 3) for one in order][-1]))
         ratios, times = [], []
-        for _ in range(BLOCKS):  # each has some of the steps that measure headroom
-            rounds = -(-STEPS_PER_BLOCK * min(steps, 4) // (2 * steps))
+        for _ in range(BLOCKS):
+            rounds = -(-STEPS_PER_BLOCK // (2 * steps))
             turns = [[turn(one, steps) for one in order] for _ in range(rounds)]
             a, b, c, d = map(sum, zip(*turns, strict=True))
             ratios.append((b + c) / (a + d))
             times.append(1000 * (a + d) / (2 * rounds))
-    return name, mode, median(times), median(ratios), min(ratios), max(ratios)
+    return name, mode, fmean(times), fmean(ratios), min(ratios), max(ratios)
 
 
 def speed(baseline):

@@ -48,6 +48,7 @@ def origin_of(filename: str) -> Literal["user", "library", "machinery"]:
     return "machinery" if path.is_relative_to(_STANDARD_LIBRARY) else "user"
 
 
+@cache
 def is_user_file(filename: str) -> bool:
     return origin_of(filename) == "user"
 

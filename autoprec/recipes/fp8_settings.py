@@ -1,8 +1,9 @@
 """The settings of fp8-mixed."""
 
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated, Literal
 
+from packaging.version import Version
 from pydantic import BeforeValidator
 
 from autoprec.core.records import AnyCase, Record, listed
@@ -11,6 +12,7 @@ from autoprec.core.wording import counted
 Scaling = Literal["tensorwise", "rowwise", "mxfp8", "rowwise_with_gw_hp"]
 """torchao's names, the fastest first."""
 
+_OLDEST = {"torchao": (0, 18), "torch": (2, 11)}
 INSTALL_TORCHAO = 'pip install "autoprec[fp8]"'
 
 
@@ -36,4 +38,9 @@ class Fp8(Record):
 
 
 def has_torchao() -> bool:
-    return find_spec("torchao") is not None
+    """One that is new enough, beside a torch that it can be imported with."""
+    try:
+        found = {name: Version(version(name)).release for name in _OLDEST}
+    except PackageNotFoundError:
+        return False
+    return all(found[name] >= oldest for name, oldest in _OLDEST.items())

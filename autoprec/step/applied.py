@@ -122,7 +122,7 @@ class Applied(Precision):
     @contextmanager
     def training(self) -> Iterator[None]:
         """The context for a forward pass that is known to be one of training."""
-        with self.guard.forward() if self.guard else nullcontext(), self.layout.training():
+        with (self.guard and self.guard.begin_forward()) or nullcontext(), self.layout.training():
             yield
 
     def cast(self, batch: Any) -> Any:

@@ -5,7 +5,7 @@ import shlex
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -24,7 +24,7 @@ from autoprec.step.statistics import Statistics
 from autoprec.tensors.random_state import RandomState
 from autoprec.tracing.ranges import RangeWatcher
 
-_WARNING_HEADROOM, _MOST_PERIODS = 8.0, 8
+_WARNING_HEADROOM, _MOST_PERIODS = 8.0, 20
 _SPIKE_HISTORY, _SPIKE_MIN_HISTORY = 50, 10
 
 
@@ -92,9 +92,10 @@ class StepGuard:
         self._layout, self.statistics = layout, Statistics(layout.model)
         self._watches_at = self.step
 
-    def forward(self) -> AbstractContextManager[None]:
+    def begin_forward(self) -> AbstractContextManager[None] | None:
+        """On a step that measures the headroom, returns the context to make the pass in."""
         if not torch.is_grad_enabled():  # validation
-            return nullcontext()
+            return None
         if self._random_state is None:
             is_known = not self._draws_outside_torch and (self.step - 1) % self._guard.watch_every
             like = self._whole_state if is_known else None
@@ -103,16 +104,17 @@ class StepGuard:
             if not self._passes:
                 self.statistics.take()
         is_due = self._format.needs_scaling and self.step >= self._watches_at
-        return self._watching() if is_due else nullcontext()
+        return self._watching() if is_due else None
 
     def remember_batch(self, batch: Any) -> None:
         self._batch = batch
 
     def remember_loss(self, loss: Tensor) -> None:
+        """A detached one."""
         state = self._random_state or RandomState.capture(self._layout.device)
         if state is self._whole_state and not self._draws_outside_torch:
             self._draws_outside_torch = state.has_drawn_outside_torch()
-        self._passes.append(_Pass(state, self._batch, loss.detach()))
+        self._passes.append(_Pass(state, self._batch, loss))
         self._batch = self._random_state = None
 
     def accepts(
@@ -146,9 +148,9 @@ class StepGuard:
         return step
 
     def _periods(self, headroom: float) -> int:
-        """With `spaces_out`, one for each doubling that is left before a warning."""
-        doublings = math.log2(max(headroom / _WARNING_HEADROOM, 1.0)) if self.spaces_out else 1
-        return int(min(max(doublings, 1), _MOST_PERIODS))
+        """With `spaces_out`, two for each doubling that is left before a warning."""
+        doublings = math.log2(max(headroom / _WARNING_HEADROOM, 1.0)) if self.spaces_out else 0
+        return int(min(max(2 * doublings, 1), _MOST_PERIODS))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

@@ -188,7 +188,7 @@ class Layout:
             if not self.autocasts:
                 yield
                 return
-            with self._autocast_block():
+            with torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches):
                 yield
 
     @contextmanager
@@ -218,9 +218,6 @@ class Layout:
     def _turn_tf32_on(self) -> None:
         if self.mode is Mode.TF32:
             allow_tf32(matmul=True, convolution=True)
-
-    def _autocast_block(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.compute_dtype, cache_enabled=self.caches)
 
     def _reach(self) -> Reach:
         tensors = {*self.model.parameters(), *self.model.buffers()}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from autoprec.step.updater import Updater
 from autoprec.tensors.ops import read_all
 from autoprec.torch_compat import bulk
 from autoprec.torch_compat.internals import version_of
+
+_GRADIENT = attrgetter("grad")
 
 
 class Reading(NamedTuple):
@@ -97,9 +100,9 @@ class Precision:
         self, loss: Tensor, backward: Callable[[Tensor], Any], others: Sequence[Tensor] = ()
     ) -> None:
         """Scale the loss for `backward`, and unscale the weights' gradients and these `others`'."""
-        self._losses.append(loss.detach())
+        self._losses.append(loss.detach().reshape(()) if loss.ndim else loss.detach())
         if self.guard:
-            self.guard.remember_loss(loss)
+            self.guard.remember_loss(self._losses[-1])
         scale, factor = self.loss_scale, self.loss_scale / self.accumulate
         leaves = [*self._all_leaves(), *others] if self.scaler else []
         if earlier := _gradients(leaves):
@@ -107,11 +110,8 @@ class Precision:
                 bulk.multiply_(earlier, scale)
         with self.layout.backward_pass():
             backward(loss if factor == 1 else loss.float() * factor)
-        if gradients := _gradients(leaves):
-            with torch.no_grad():
-                self._overflows = bulk.unscale_(gradients, scale)
-        else:
-            self._overflows = []
+        gradients = _gradients(leaves)
+        self._overflows = bulk.unscale_(gradients, scale) if gradients else []
         self._unscaled = _editions(gradients) if gradients else None
         self._norm = self._reading = self._glance = None
 
@@ -131,7 +131,7 @@ class Precision:
         """With one synchronisation with the device. Other scalars can share it."""
         if self._reading is None:
             norm = self.gradient_norm()
-            loss = torch.stack([loss.float().reshape(()) for loss in self._losses]).mean()
+            loss = torch.stack([loss.float() for loss in self._losses]).mean()
             suspects = [self._total(self.guard.statistics.suspects())] if self.guard else []
             shared = self._of_all_ranks(loss, norm, self._total(self._overflows), *suspects)
             values = read_all([*shared, *extras])
@@ -144,11 +144,10 @@ class Precision:
         """As `read`, where the norm itself is of no interest. It is then 0 or inf."""
         if self._norm is not None or self._reading:
             return self.read()
-        is_checked = self.scaler and self._unscaled == _editions(_gradients(self._all_leaves()))
+        is_checked = self.scaler and self._unscaled == _editions(_gradients(self._leaves[1]))
         if is_checked and not self._ranks_must_agree:
             return self._glance or self._glance_at(self._overflows)
-        with torch.no_grad():
-            found = [] if is_checked else bulk.non_finite(self.updater.gradients())
+        found = [] if is_checked else bulk.non_finite(self.updater.gradients())
         return self._glance_at([*self._overflows, *found], shared=True)
 
     def update(self, step: Callable[[], Any] | None = None, unless: Tensor | None = None) -> None:
@@ -197,7 +196,7 @@ class Precision:
 
     def _glance_at(self, overflows: list[Tensor], *, shared: bool = False) -> Reading:
         suspects = self.guard.statistics.suspects() if self.guard else []
-        losses = [loss.reshape(()) for loss in self._losses]
+        losses = self._losses
         if shared and self._ranks_must_agree:
             totals = (
                 self._total(overflows),
@@ -244,7 +243,7 @@ class Precision:
 
 
 def _gradients(leaves: Iterable[Tensor]) -> list[Tensor]:
-    return [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
+    return [gradient for gradient in map(_GRADIENT, leaves) if gradient is not None]
 
 
 def _editions(tensors: list[Tensor]) -> object:

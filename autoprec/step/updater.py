@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -142,8 +142,21 @@ class Updater:
 
         `unless` is 1 or 0, on the device.
         """
+        recipe = self.recipe
+        is_warming_up = self.updates < recipe.warmup_steps
+        sets = (
+            recipe.fused_optimizer
+            or recipe.amsgrad
+            or recipe.eps is not None
+            or recipe.lr_scale != 1
+        )
         for optimizer in self.optimizers:
-            with self._recipe_settings(optimizer):
+            is_fused = any(group.get("fused") for group in optimizer.param_groups)
+            with (
+                self._recipe_settings(optimizer)
+                if sets or is_fused or is_warming_up
+                else nullcontext()
+            ):
                 if unless is not None:
                     _step_unless(unless, optimizer, call or optimizer.step)
                 elif method := self.recipe.small_updates:

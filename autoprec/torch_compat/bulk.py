@@ -1,9 +1,13 @@
 """Operations on many tensors at once, without a kernel launch for each."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
 
 import torch
 from torch import Tensor
+
+_KIND = attrgetter("device", "dtype", "is_sparse")
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -15,7 +19,7 @@ def _values(tensor: Tensor) -> Tensor:
 def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """torch takes its fast path only for lists of one device and dtype."""
     tensors = list(tensors)
-    if len(kinds := {(t.get_device(), t.dtype, t.is_sparse) for t in tensors}) == 1:
+    if len(kinds := set(map(_KIND, tensors))) == 1:
         [(_, dtype, is_sparse)] = kinds
         if not (is_sparse or dtype.is_complex):
             return [tensors]
@@ -63,18 +67,31 @@ def zero_(tensors: Iterable[Tensor]) -> None:
 
 def unscale_(tensors: Iterable[Tensor], scale: float) -> list[Tensor]:
     """Divide by the scale. Returns scalars whose sum is zero only if every value is finite."""
-    flags = []
-    for group in _by_kind(tensors):
-        flag = torch.zeros((), dtype=torch.float32, device=group[0].device)
-        if group[0].dtype == torch.bfloat16:  # CUDA has no fused kernel for it
-            torch._foreach_mul_(group, 1 / scale)
-            flag += ~total_norm(group).isfinite()
-        else:
-            torch._amp_foreach_non_finite_check_and_unscale_(
-                group, flag, flag.new_full((), 1 / scale)
-            )
-        flags.append(flag)
+    flags, had_gradients = [], torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # `no_grad` would take as long as the kernel does
+    try:
+        for group in _by_kind(tensors):
+            if group[0].dtype == torch.bfloat16:  # CUDA has no fused kernel for it
+                torch._foreach_mul_(group, 1 / scale)
+                flags.append((~total_norm(group).isfinite()).float())
+                continue
+            flag = torch.zeros((), dtype=torch.float32, device=(device := group[0].device))
+            torch._amp_foreach_non_finite_check_and_unscale_(group, flag, _inverse(scale, device))
+            flags.append(flag)
+    finally:
+        torch._C._set_grad_enabled(had_gradients)
     return flags
+
+
+def _inverse(scale: float, device: torch.device) -> Tensor:
+    # An instrument must see it made, and may make it a fake.
+    make = _scalar.__wrapped__ if torch._C._len_torch_dispatch_stack() else _scalar
+    return make(1 / scale, device)
+
+
+@lru_cache(maxsize=8)
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import update_wrapper
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -21,9 +22,14 @@ COMPILED_CALL = "_compiled_call_impl"
 
 
 def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without importing Dynamo until the first call."""
-    disabled: _Function = _disable_dynamo(function)  # type: ignore[assignment]
-    return disabled
+    """`torch.compiler.disable`, at no cost while nothing is compiled."""
+    disabled = _disable_dynamo(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_watched = torch.compiler.is_dynamo_compiling() or eval_frame.get_eval_frame_callback()
+        return (disabled if is_watched else function)(*args, **kwargs)
+
+    return cast(_Function, update_wrapper(call, function))
 
 
 def is_in_compiled_code() -> bool:

@@ -4,10 +4,9 @@ import hashlib
 import linecache
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -20,6 +19,8 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.internals import is_in_a_custom_function
+
+_OWN_FRAMES = 5  # at least, between the script's call and the search for its line
 
 
 @dataclass
@@ -56,10 +57,10 @@ class Calls:
         gradients = torch.is_grad_enabled() or is_in_a_custom_function()
         name = self._name_of(unwrapped(module))
         if gradients:
-            return _call(name, module.training, True, tuple(islice(_user_lines(), 1)))
+            return _call(name, module.training, True, _user_lines(most=1))
         # A rollout and an evaluation may differ only further up, or in the mode of another model.
         trains = all(model.training for model in self._models.trained)
-        return _call(name, module.training, False, tuple(_user_lines()), trains)
+        return _call(name, module.training, False, _user_lines(), trains)
 
     def is_compared(self, call: Call, arguments: list[Any]) -> bool:
         is_listed = call in self._compared
@@ -118,12 +119,14 @@ def _role(call: Call) -> tuple[str, bool, bool]:
     return call.module, call.training, call.gradients
 
 
-def _user_lines() -> Iterator[tuple[str, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+def _user_lines(most: int | None = None) -> tuple[tuple[str, int], ...]:
+    lines: list[tuple[str, int]] = []
+    frame: FrameType | None = sys._getframe(_OWN_FRAMES)
+    while frame is not None and len(lines) != most:
         if is_user_file(file := frame.f_code.co_filename):
-            yield file, frame.f_lineno
+            lines.append((file, frame.f_lineno))
         frame = frame.f_back
+    return tuple(lines)
 
 
 @cache

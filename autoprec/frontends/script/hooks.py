@@ -9,9 +9,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,17 @@ class _Nesting(threading.local):
     in_a_model = False
 
 
+class _Refusing(NamedTuple):
+    refuse: Callable[[AutoprecError], NoReturn]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, AutoprecError):
+            self.refuse(error)
+
+
 class Hooks:
     emulated = False
     strict = False
@@ -83,9 +94,11 @@ class Hooks:
         self.stock_call: Function = nn.Module.__call__
         self._nesting = _Nesting()
         self._outermost = weakref.WeakKeyDictionary[nn.Module, Handling]()
+        self._left_alone = weakref.WeakSet[nn.Module]()
         self._first_weights = weakref.WeakKeyDictionary[nn.Module, Tensor]()
-        self._backward: ExitStack | None = None
-        self._recomputing = False
+        self._refusing = _Refusing(self.refuse)
+        self._in_backward = False
+        self._recomputation: ExitStack | None = None
         self._stepping = False
 
     def install(self) -> None:
@@ -118,6 +131,8 @@ class Hooks:
         """The outermost call of a module with weights."""
         if how.call is None or how.call.gradients:
             self._outermost[module] = how
+            if how.left_alone:
+                self._left_alone.add(module)
         self._nesting.in_a_model = True
         try:
             return self._layout.call(self.stock_call, module, args, kwargs, how)
@@ -125,8 +140,8 @@ class Hooks:
             self._nesting.in_a_model = False
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
-        if self.models.optimizers:
-            self.precision.backward_from(calling_line(), loss, backward)
+        if self.models.has_optimizer:
+            self.precision.backward_from(self.precision.scaler and calling_line(), loss, backward)
         else:  # nothing could skip an update, so nothing has been reduced
             backward(loss)
 
@@ -163,20 +178,15 @@ class Hooks:
         print(f"autoprec: error: {error}", file=sys.stderr, flush=True)
         os._exit(2)
 
-    @contextmanager
-    def hook(self) -> Iterator[None]:
+    def hook(self) -> AbstractContextManager[None]:
         """Around autoprec's own work within one of the script's calls."""
-        try:
-            with self.weight_reads.paused():
-                yield
-        except AutoprecError as error:
-            self.refuse(error)
+        return self._with_reads_paused() if self.weight_reads.is_on else self._refusing
 
     def is_outermost(self, module: nn.Module) -> bool:
-        if self._backward is not None:  # activation checkpointing is making a call again
-            if not self._recomputing:
-                self._recomputing = True
-                self._backward.enter_context(self._weights_as_in_forward())
+        if self._in_backward:  # activation checkpointing is making a call again
+            if not self._recomputation:
+                self._recomputation = ExitStack()
+                self._recomputation.enter_context(self._weights_as_in_forward())
             return module in self._outermost
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             self.refuse(AutoprecError(_DATA_PARALLEL))
@@ -185,15 +195,15 @@ class Hooks:
         return self._first_weight(module) is not None
 
     def outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._backward is not None:
+        if self._in_backward:
             return Hooks.call(self, module, args, kwargs, self._outermost.get(module, Handling()))
         if self.replaying:
             return Hooks.call(self, module, args, kwargs, self.replayed)
         with self.hook():
-            self.adopt(unwrapped(module))
+            self.adopt(inner := unwrapped(module))
             how = self._handling_of(module, [*args, *kwargs.values()])
-            if not how.left_alone and unwrapped(module) not in self.models.reduced:
-                self.reduce(unwrapped(module))
+            if not how.left_alone and inner not in self.models.reduced:
+                self.reduce(inner)
             returned = self.call(module, args, kwargs, how)
             if how.call and not (self.reduces_all or self.own.autocast.protects):
                 self.calls.watch(how.call, returned)
@@ -223,7 +233,7 @@ class Hooks:
         return weight
 
     def _handling_of(self, module: nn.Module, arguments: list[Any]) -> Handling:
-        own, has_optimizer = self.own.autocast, bool(self.models.optimizers)
+        own, has_optimizer = self.own.autocast, self.models.has_optimizer
         call = self.calls.identify(module) if has_optimizer else None
         if own.protects:
             return Handling(call, left_alone=True)
@@ -262,14 +272,15 @@ class Hooks:
     def _after_update(self) -> None:
         self.calls.updates += 1
         self.weight_reads.weights_have_moved()
-        for module in [module for module, how in self._outermost.items() if how.left_alone]:
-            del self._outermost[module]
+        while self._left_alone:
+            if (how := self._outermost.get(module := self._left_alone.pop())) and how.left_alone:
+                del self._outermost[module]
 
     def _have_models_moved(self) -> bool:
         return next(self.models.parameters()).device.type != self.precision.layout.device.type
 
     def _is_in_a_model(self) -> bool:
-        return self._nesting.in_a_model or self._backward is not None
+        return self._nesting.in_a_model or self._in_backward
 
     def _hooked_call(self) -> Function:
         stock, nesting = self.stock_call, self._nesting
@@ -284,20 +295,28 @@ class Hooks:
         return module_call(stock, nesting, self)
 
     @contextmanager
-    def _backward_pass(self) -> Iterator[None]:
-        with ExitStack() as self._backward:
-            self._backward.callback(setattr, self, "_backward", None)
-            self._backward.enter_context(self._layout.products())
-            self._recomputing = False
+    def _with_reads_paused(self) -> Iterator[None]:
+        with self._refusing, self.weight_reads.paused():
             yield
+
+    def _differentiate(self, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._in_backward = True
+        try:
+            with self._layout.products():
+                return stock(*args, **kwargs)
+        finally:
+            recomputation, self._recomputation, self._in_backward = self._recomputation, None, False
+            if recomputation:
+                recomputation.close()
 
     def _hooked_grad(self, stock: Function) -> Function:
         """As for a gradient penalty. Checkpointed layers are called again in it too."""
 
         @never_compiled
         def grad(*args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if self._is_in_a_model() else self._backward_pass():
+            if self._is_in_a_model():
                 return stock(*args, **kwargs)
+            return self._differentiate(stock, *args, **kwargs)
 
         return grad
 
@@ -309,14 +328,14 @@ class Hooks:
                 return
 
             def run(loss: Any, weights: Any = None) -> None:
-                with self._backward_pass():
-                    stock(loss, weights, *args, **kwargs)
+                self._differentiate(stock, loss, weights, *args, **kwargs)
 
             if self.replaying or (loss := _as_one_loss(tensors, grad_tensors)) is None:
                 run(tensors, grad_tensors)
                 return
             with self.hook():
-                self.adopt(None)
+                if self.models.has_new_optimizer:
+                    self.adopt(None)
                 self.backward(loss, run)
 
         return backward
@@ -348,7 +367,8 @@ class Hooks:
                     update()
                     return result
                 with self.hook():
-                    self.adopt(None)
+                    if self.models.has_new_optimizer:
+                        self.adopt(None)
                     if not self.models.has_stepped(optimizer):
                         self._widen_idle_weights(optimizer)
                     self.step(optimizer, update)

@@ -12,7 +12,7 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.step.forwards import widened
-from autoprec.step.half_base import Recast
+from autoprec.step.half_base import Recast, distortions
 from autoprec.step.layout import BATCH_NORMS, Layout, Reach
 from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside
 from autoprec.tensors.batches import cast_floats, map_tensors, tensors_in
@@ -50,14 +50,16 @@ class ScriptLayout(Layout):
         torch.clear_autocast_cache()  # the script's own autocast may have kept it since a call
         if how.left_alone:
             return self._call_as_written(partial(stock, module), module, args, kwargs, how)
-        args, kwargs = widened((args, kwargs), keep=self.storage_dtype)
-        with (
-            self.weights_for(module, how),
-            self.autocast(),
-            self.products(),
-            _activations_on_host() if self.offloads and self.mode is Mode.FP32 else nullcontext(),
-        ):
-            returned = widened(stock(module, *args, **kwargs))
+        if kwargs or not all(type(one) is Tensor and one.itemsize != 2 for one in args):
+            args, kwargs = widened((args, kwargs), keep=self.storage_dtype)
+        if self._only_autocasts and not distortions:  # the usual case, in the fewest calls
+            with _autocast(self.device.type, self.compute_dtype, self.caches):
+                returned = widened(stock(module, *args, **kwargs))
+        else:
+            offloads = self.offloads and self.mode is Mode.FP32
+            saving = _activations_on_host() if offloads else nullcontext()
+            with self.weights_for(module, how), self.autocast(), self.products(), saving:
+                returned = widened(stock(module, *args, **kwargs))
         return _in_default_layout(returned) if self._recipe.channels_last else returned
 
     @property
@@ -83,9 +85,6 @@ class ScriptLayout(Layout):
         norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
         roundable = self.model.may_be_rounded() - {w for m in norms for w in m.parameters()}
         return Reach(self.model.reduced_weights() | buffers, roundable, set())
-
-    def _autocast_block(self) -> torch.autocast:
-        return _autocast(self.device.type, self.compute_dtype, self.caches)
 
     def _turn_tf32_on(self) -> None:
         """Left to `products`."""
@@ -116,6 +115,11 @@ class ScriptLayout(Layout):
     def _in_fp32_as_written(self, module: nn.Module) -> Iterator[None]:
         with self.base_in_fp32(module), left_alone(module):
             yield
+
+    @cached_property
+    def _only_autocasts(self) -> bool:
+        has_fast_path = any(isinstance(m, nn.MultiheadAttention) for m in self.model.modules())
+        return self.autocasts and not (self.masters or self._recasts or has_fast_path)
 
     @cached_property
     def _has_changed_weights(self) -> bool:

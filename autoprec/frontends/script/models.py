@@ -34,7 +34,7 @@ class Models(nn.Module):
         self._main: str | None = None
         self._originals: dict[str, str] = {}
         self._loose: list[tuple[str, Tensor]] = []
-        self._has_new_optimizer = False
+        self.has_new_optimizer = False
         self._have_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._retired: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._early: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -48,6 +48,10 @@ class Models(nn.Module):
     @property
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for reference in self._optimizers if (optimizer := reference())]
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._optimizers and (self._optimizers[-1]() or self.optimizers))
 
     @property
     def optimizers_in_use(self) -> list[Optimizer]:
@@ -75,7 +79,7 @@ class Models(nn.Module):
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
             self._optimizers.append(weakref.ref(optimizer))
-        self._has_new_optimizer = True
+        self.has_new_optimizer = True
         for weight in optimizer.param_groups[-1]["params"]:
             if not isinstance(weight, nn.Parameter):
                 self._bare_weights[weight] = None
@@ -127,10 +131,10 @@ class Models(nn.Module):
 
         Returns whether anything has changed.
         """
-        if not (self._has_new_optimizer or (module is not None and self._is_new(module))):
+        if not (self.has_new_optimizer or (module is not None and self._is_new(module))):
             return False
         self._searches += 1
-        self._has_new_optimizer = False
+        self.has_new_optimizer = False
         live = live_models() if self._searches <= _MOST_SEARCHES else list(self.children())
         live = [model for model in live if not isinstance(model, Models)]
         stepped, variables = set(self.stepped()), variable_names()

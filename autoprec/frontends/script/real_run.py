@@ -5,7 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
@@ -82,11 +82,13 @@ class RealRun(Hooks):
         guard = None if is_jit_tracing() or not is_part_of_a_step else self.precision.guard
         if guard and (name := self._names.get(id(unwrapped(module)))) is not None:
             self._calls.append({"module": name, "args": args, "kwargs": kwargs})
-        with guard.forward() if guard else nullcontext():
+        if not (guard and (watching := guard.begin_forward())):
+            return super().call(module, args, kwargs, how)
+        with watching:
             return super().call(module, args, kwargs, how)
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
-        if not self.models.optimizers:
+        if not self.models.has_optimizer:
             if next(self._passes_without_optimizer) == _MOST_DUMMY_PASSES:
                 self._tell_once(
                     "no torch optimizer updates these weights, so an update could not be "

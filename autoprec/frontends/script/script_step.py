@@ -80,7 +80,7 @@ class ScriptPrecision(Precision):
             return super().conclude(step)
         with torch.no_grad():
             overflow = self._total(bulk.non_finite(self.updater.gradients()))
-            loss = self._total([loss.reshape(()) for loss in self._losses]) / len(self._losses)
+            loss = self._total(self._losses) / len(self._losses)
             overflow, loss = self._of_all_ranks(overflow, loss)
             is_faulty = (overflow + 0 * loss != 0).float()
         guard.hear_later(read_later([overflow, loss]))

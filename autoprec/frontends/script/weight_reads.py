@@ -39,12 +39,12 @@ class _Use(Enum):
 class WeightReads(overrides.TorchFunctionMode):
     def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
         super().__init__()
-        self._weights, self._is_on, self._is_stale = weights, False, True
+        self._weights, self.is_on, self._is_stale = weights, False, True
         self._by_memory: Any = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         not_a_frame(WeightReads.__torch_function__, nor_its_calls=True)
-        self._is_on = True
+        self.is_on = True
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def weights_have_moved(self) -> None:
@@ -53,18 +53,18 @@ class WeightReads(overrides.TorchFunctionMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For models' calls, and for autoprec's own work."""
-        was_on, self._is_on = self._is_on, False
+        was_on, self.is_on = self.is_on, False
         try:
             with lifted(self) if was_on else nullcontext():
                 yield
         finally:
-            self._is_on = was_on
+            self.is_on = was_on
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self._is_on or not (use := _use_of(function)):
+        if torch.compiler.is_compiling() or not self.is_on or not (use := _use_of(function)):
             return function(*args, **kwargs)
         if use is _Use.EXPORTS:  # NumPy has no bf16, so the script by itself had fp32 here
             is_rounded_away = args[0].dtype == torch.bfloat16
