@@ -1,19 +1,21 @@
 """Counting one training step: its kernels, FLOPs, memory traffic and peak memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.cost.counter import Counter
+from autoprec.cost.flex_attention import count_as_dense
 from autoprec.cost.fusion import fuse
 from autoprec.cost.like_cuda import counting_like_cuda
 from autoprec.cost.live_memory import Block
 from autoprec.cost.op_counts import Kernel, OpCounts, Size
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.internals import without_fast_path
+from autoprec.torch_compat.patching import Patches
 
 
 def count_step(
@@ -46,7 +48,8 @@ def count_step(
         counter.memory.add(tensor, batched=False)
     _state_blocks(counter, optimizers)
     _add_batch(counter, batch)
-    with ExitStack() as stack:
+    with Patches() as stack:
+        count_as_dense(stack)
         for optimizer in optimizers:
             stack.enter_context(_following(optimizer, counter))
         if like_cuda:

@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.cost import skipped_rnn
+from autoprec.cost.flex_attention import count_as_dense
 from autoprec.cost.reads import Branch, Reads, is_within_module
 from autoprec.cost.shapes import Argument, NoShape, Shape, is_plain_layout, results_of
 from autoprec.cost.zero_pages import untouched_zeros
@@ -82,6 +83,7 @@ class Placeholders(TorchDispatchMode):
     def installed(self) -> Iterator[None]:
         with self, Patches() as patches:
             self.reads.watch(patches)
+            count_as_dense(patches)
             for target in targets.RNNS:
                 patches.replace(target, lambda stock: partial(self._recurrent, stock))
             yield

@@ -1,6 +1,7 @@
 """Half-precision kernels that work as CUDA's do: read half, compute in fp32, round once."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _MISSING_IN_HALF = (
     *("_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward"),
     *("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"),
 )
+_MISSING_ON_CUDA = ("histc", "igamma", "igammac", "angle")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _BAG_MODE_ARGUMENT, _BAG_MAX = 7, 2
 
@@ -50,7 +52,9 @@ def half_overrides() -> Iterator[Override]:
         yield Override(name, "CPU", _embedding_bag)
     yield Override("_embedding_bag_dense_backward", "CPU", _embedding_bag_backward)
     yield Override("segment_reduce", "CPU", _segment_reduce)
-    yield Override("histc", "CPU", _histc)
+    yield Override("rrelu_with_noise", "CPU", _rrelu)
+    for name in _MISSING_ON_CUDA:
+        yield Override(name, "CPU", partial(_refused, name))
     yield Override("add.out", "SparseCPU", _sparse_sum)  # which `add` and `add_` call
 
 
@@ -148,10 +152,18 @@ def _segment_reduce(native: Kernel, values: Tensor, /, *args: Any, **kwargs: Any
     return native(values, *args, **kwargs)
 
 
-def _histc(native: Kernel, values: Tensor, /, *args: Any) -> Any:
-    if values.dtype in HALVES:
-        raise RuntimeError(f"CUDA has no histc for {values.dtype}. Cast the input to fp32.")
+def _refused(name: str, native: Kernel, values: Tensor, /, *args: Any) -> Any:
+    if all(dtype in HALVES for dtype in [values.dtype, *float_dtypes(args)]):
+        raise RuntimeError(f"CUDA has no {name} for {values.dtype}. Cast the input to fp32.")
     return native(values, *args)
+
+
+def _rrelu(native: Kernel, values: Tensor, noise: Tensor, /, *args: Any) -> Any:
+    if values.dtype != torch.float16:
+        return native(values, noise, *args)
+    result = native(values.float(), drawn := noise.float(), *args)
+    noise.copy_(drawn)
+    return result.half()
 
 
 def _sparse_sum(

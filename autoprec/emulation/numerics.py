@@ -7,6 +7,7 @@ from autoprec.emulation.accumulation import accumulation_overrides
 from autoprec.emulation.autocast import autocast_overrides
 from autoprec.emulation.half_kernels import half_overrides
 from autoprec.emulation.recurrent import half_rnn_overrides, tf32_rnn_overrides
+from autoprec.emulation.spectral import spectral_overrides
 from autoprec.emulation.tf32 import tf32_overrides
 from autoprec.torch_compat.internals import without_fast_path
 from autoprec.torch_compat.overrides import overriding
@@ -21,7 +22,12 @@ def cuda_numerics(*, half: bool, tf32: bool) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if half:
-            kernels = [*half_overrides(), *accumulation_overrides(), *half_rnn_overrides()]
+            kernels = [
+                *half_overrides(),
+                *accumulation_overrides(),
+                *half_rnn_overrides(),
+                *spectral_overrides(),
+            ]
             stack.enter_context(overriding([*autocast_overrides(), *kernels]))
             # CUDA's autocast turns this path off. On the CPU it would skip the kernels above.
             stack.enter_context(without_fast_path())

@@ -4,6 +4,7 @@ Any query can fail by itself (WSL, Jetson, MIG, containers), so each one is guar
 only means that less is known.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ _SLOWDOWNS = {
     0x80: "the power brake",
 }
 # A desktop alone keeps a card a few percent busy.
+_SAMPLE_SECONDS = 1.2  # the driver averages over up to a second
 _BUSY_PERCENT = 10
 
 
@@ -36,12 +38,15 @@ def installed_cards() -> list[tuple[str, Capability | None]]:
 
 
 def load_warnings(uuid: str) -> list[str]:
-    """Whether the card is working or slowed down. Ask before giving it work."""
+    """Whether the card is working or slowed down. Ask while this process is idle."""
     with _card(uuid) as handle:
         if handle is None:
             return []
         found = []
         rates = _ask("nvmlDeviceGetUtilizationRates", handle)
+        if rates is not None and rates.gpu >= _BUSY_PERCENT:
+            time.sleep(_SAMPLE_SECONDS)  # the work may have been this process's own
+            rates = _ask("nvmlDeviceGetUtilizationRates", handle)
         if rates is not None and rates.gpu >= _BUSY_PERCENT:
             found.append(f"The GPU is already {rates.gpu}% busy, so timings will be unreliable.")
         bits = _ask("nvmlDeviceGetCurrentClocksEventReasons", handle)

@@ -29,6 +29,7 @@ from autoprec.process.pool import LocalPool, Pool, probe_machine
 from autoprec.sandbox.scratch import scratch_folder
 from autoprec.trials.allowances import Allowances, Saving
 from autoprec.trials.basic_tasks import Inspect
+from autoprec.trials.plan import Plan
 from autoprec.trials.profile import Profile
 from autoprec.trials.setup import Purpose, Setup
 from autoprec.trials.task import Answer, Task
@@ -82,7 +83,14 @@ def require_files(source: Source, options: Options) -> None:
 
 
 class Executor:
-    def __init__(self, pool: Pool, setup: Setup, options: Options, progress: Progress) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        setup: Setup,
+        options: Options,
+        progress: Progress,
+        first_trial: Plan | None = None,
+    ) -> None:
         self.method, self.emulated, self.progress = setup.method, setup.emulated, progress
         self.passes = 0
         """Every forward-and-backward pass that was run, for any purpose."""
@@ -97,7 +105,7 @@ class Executor:
         progress.stage("starting the script" if setup.script else "loading the model", 0)
         self.allowances = Allowances()
         try:
-            self.profile = self._inspect()
+            self.profile = self._inspect(first_trial if setup.script else None)
         except AccidentError as accident:
             raise _with_wheel_advice(accident_in_fp32(accident.fault)) from None
         except AutoprecError as error:
@@ -184,10 +192,10 @@ class Executor:
             finally:
                 abandoned.set()
 
-    def _inspect(self) -> Profile:
+    def _inspect(self, first_trial: Plan | None) -> Profile:
         while True:
             try:
-                return self.run(Inspect())
+                return self.run(Inspect(first_trial=first_trial))
             except AccidentError as accident:
                 if not (accident.fault.kind == "out-of-memory" and self.save_memory()):
                     raise
@@ -254,6 +262,7 @@ def open_executor(
     progress: Progress,
     purpose: Purpose = Purpose.TUNE,
     batch_size: int | None = None,
+    first_trial: Plan | None = None,
 ) -> Iterator[Executor]:
     require_files(source, options)
     method = options.method
@@ -277,7 +286,7 @@ def open_executor(
             script = source.revealed()
             setup = setup.replace(script=script, scratch=str(stack.enter_context(scratch_folder())))
         pool = stack.enter_context(closing(_pool(setup, options, progress)))
-        yield Executor(pool, setup, options, progress)
+        yield Executor(pool, setup, options, progress, first_trial)
 
 
 def _kept(spelling: str) -> str:

@@ -21,7 +21,7 @@ from autoprec.process.worker import cause_of_death
 from autoprec.sandbox import denials, layers
 from autoprec.sandbox.launch import Sandbox
 from autoprec.sandbox.programs import is_python
-from autoprec.trials.basic_tasks import Inspect
+from autoprec.trials.basic_tasks import Inspect, Trial
 from autoprec.trials.setup import Setup
 from autoprec.trials.task import Task
 from autoprec.verdict.findings import Fault
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 
 class ScriptRunner:
-    """A trial starts the script anew. Counting and timing share one start, which waits."""
+    """A trial starts the script anew. Its process then waits, to count and to time a step."""
 
     def __init__(self, setup: Setup, report: Callable[[int], None]) -> None:
         assert setup.script is not None
@@ -51,6 +51,7 @@ class ScriptRunner:
         self._folders = Path(setup.script.folder), Path(setup.scratch)
         self._waiting: _Start | None = None
         self._may_wait = False
+        self._early: tuple[Trial, Message] | None = None
 
     @cached_property
     def _sandbox(self) -> Sandbox:
@@ -70,20 +71,43 @@ class ScriptRunner:
             return "error", str(error)
 
     def _run(self, task: Task[Any]) -> Message:
-        if self._waiting and task.trains and not self._may_wait:
+        if isinstance(task, Inspect) and task.first_trial:
+            trial = Trial(plan=task.first_trial, allowances=task.allowances)
+            self._early = trial, self._train(trial)
+            if self._early[1][0] == "error":
+                return self._early[1]
+        if not isinstance(task, Trial):
+            return self._replay(task)
+        (early, message), self._early = self._early or (None, None), None
+        if (
+            message
+            and early
+            and (early.plan, early.allowances.saving) == (task.plan, task.allowances.saving)
+        ):
+            return message
+        return self._train(task)
+
+    def _train(self, trial: Trial) -> Message:
+        if not self._may_wait:
             self._let_go()
-        if self._waiting and not task.trains:
-            start = self._waiting
+        start = _Start(self._sandbox, self._setup, trial)
+        message = start.answer(self._report)
+        serves = message[0] == "answer" and start.answer(self._report) == ("offer", True)
+        message = with_sandbox_news(message, start.process.plan, is_first=False)
+        if serves and not self._waiting:
+            self._waiting = start
+        else:
+            start.close()
+        return message
+
+    def _replay(self, task: Task[Any]) -> Message:
+        if start := self._waiting:
             start.send(task)
         else:
-            start = _Start(self._sandbox, self._setup, task)
+            start = self._waiting = _Start(self._sandbox, self._setup, task)
         is_first = isinstance(task, Inspect)
         message = start.answer(self._report)
         kind, content = with_sandbox_news(message, start.process.plan, is_first=is_first)
-        if task.trains:
-            start.close()
-            return kind, content
-        self._waiting = start
         if kind != "answer":
             self._let_go()
         elif is_first:
@@ -103,7 +127,7 @@ class _Start(ExitStack):
     def __init__(self, sandbox: Sandbox, setup: Setup, task: Task[Any]) -> None:
         super().__init__()
         assert setup.script is not None
-        self._script, self._is_trial = setup.script, task.trains
+        self._script, self._is_trial = setup.script, isinstance(task, Trial)
         name = secrets.token_hex(4)
         address, file = sandbox.exchange / f"{name}.socket", sandbox.exchange / f"{name}.pickle"
         file.write_bytes(pickle.dumps(Request(setup, task, str(address))))

@@ -17,6 +17,7 @@ def main_notes(search: Search) -> tuple[str, ...]:
         *executor.hardware.warnings,
         *executor.profile.sandbox_notes,
         *executor.allowances.notes,
+        *executor.profile.left_out,
     ]
     if winner and winner.confirmation and winner.soak:
         reference = winner.confirmation.pair.reference

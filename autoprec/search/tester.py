@@ -120,8 +120,8 @@ class RecipeTester:
         self, seed: int, steps: int | None = None, recipe: Recipe | None = None
     ) -> Trial:
         recipe, steps = recipe or self.reference, steps or self.executor.method.steps
-        plan = Plan(recipe=recipe, seed=seed, steps=steps, strict=True, split=self.split)
-        return Trial(plan=plan.replace(seeks_metrics=self.executor.script is not None))
+        plan = fp32_plan(recipe, seed, steps, of_script=self.executor.script is not None)
+        return Trial(plan=plan.replace(split=self.split))
 
     def fit_in_memory(self, seed: int, steps: int | None = None) -> None:
         """Run the reference. While it runs out of memory, save some, or halve the batch."""
@@ -323,6 +323,10 @@ class RecipeTester:
         if run.fault or run.diagnosis:
             raise ReferenceFailure(fp32.plan, run)
         return run
+
+
+def fp32_plan(recipe: Recipe, seed: int, steps: int, *, of_script: bool) -> Plan:
+    return Plan(recipe=recipe, seed=seed, steps=steps, strict=True, seeks_metrics=of_script)
 
 
 def further_seeds(first: int, count: int) -> range:

@@ -29,7 +29,7 @@ from autoprec.search.result_notes import all_notes, main_notes
 from autoprec.search.rows import rows
 from autoprec.search.search import Search
 from autoprec.search.shown import seeds_of, what_was_shown
-from autoprec.search.tester import evidence_of
+from autoprec.search.tester import evidence_of, fp32_plan
 
 OUT_OF_TIME = "The budget ran out before a recipe was confirmed, so no baseline was saved."
 UNFINISHED = "The search did not finish, so there may be a better recipe."
@@ -59,7 +59,12 @@ def tune(
         if (path := path_for(target)) and os.path.lexists(path):
             require_files(source, options)
             folder = stack.enter_context(claim(path.resolve(), model))
-        executor = stack.enter_context(open_executor(source, options, target, progress))
+        is_resumed = folder and folder.journal.exists()
+        reference = fp32_plan(options.own_settings, options.seed, options.steps, of_script=True)
+        first_trial = None if is_resumed else reference
+        executor = stack.enter_context(
+            open_executor(source, options, target, progress, first_trial=first_trial)
+        )
         if folder is None:
             path = path_for(executor.hardware)
             assert path is not None

@@ -67,6 +67,7 @@ READERS = {
     for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")
 }
 ATTENTION = "torch.nn.functional:scaled_dot_product_attention"
+FLEX_ATTENTION = "torch._higher_order_ops.flex_attention:FlexAttentionHOP.__call__"
 RNNS = tuple(f"torch._VF:{kind}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 PACK_SEQUENCE = "torch._VF:_pack_padded_sequence"
 

@@ -39,6 +39,9 @@ class FindTwins(Task[Twins]):
 class Inspect(Task[Profile]):
     answer_type: ClassVar = Profile
 
+    first_trial: Plan | None = None
+    """One start of a script can make this too, and keep its result until it is asked for."""
+
     def execute(self, context: WorkerContext) -> Profile:
         return context.profile()
 
@@ -47,7 +50,6 @@ class Trial(Task[Run]):
     """A training run that, if it fails, also says why."""
 
     answer_type: ClassVar = Run
-    trains: ClassVar = True
 
     plan: Plan
 

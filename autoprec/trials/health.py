@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from autoprec.step.half_base import is_frozen_small
+from autoprec.step.half_base import is_frozen_small, is_packed
 from autoprec.step.own_form import is_rounded
 from autoprec.step.small_updates import COMPENSATION
 from autoprec.step.updater import Updater
@@ -101,7 +101,7 @@ class MovementTracker:
     def _tensors(self) -> dict[str, Tensor]:
         """Frozen weights and buffers too, since a moving average lives in those."""
         tensors: dict[str, Tensor] = {
-            n: w for n, w in self._model.named_parameters() if not is_frozen_small(w)
+            n: w for n, w in self._model.named_parameters() if not is_packed(w)
         }
         for name, weight in list(tensors.items()):
             if (dropped := self._updater.state_of(weight).get(COMPENSATION)) is not None:

@@ -36,6 +36,8 @@ class Profile(Record):
     notes: tuple[str, ...]
     sandbox_notes: tuple[str, ...] = ()
     """Those among them that say what was denied or thrown away."""
+    left_out: tuple[str, ...] = ()
+    """Those among them that say what the figures for speed do not cover."""
     today: Mode | None = None
     """The mode that a script trains in by itself."""
     ranks: int = 1

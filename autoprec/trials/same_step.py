@@ -27,7 +27,7 @@ Distances = dict[str | None, Distance]
 
 _LOWER_SCALES = (1.0, 2.0**-2, 2.0**-6)
 # A GPU's kernels need not repeat exactly, and two results may agree by chance.
-_BEYOND_NOISE, _REPEATS = 10.0, 5
+_BEYOND_NOISE, _REPEATS = 10.0, 12
 
 
 def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep | None:

@@ -18,8 +18,6 @@ class NeedsValues(AutoprecError):
 
 class Task(Record, Generic[Answer]):
     answer_type: ClassVar[type[Record]]
-    trains: ClassVar[bool] = False
-    """Whether a script must be started for it. Other tasks replay the script's first steps."""
 
     allowances: Allowances = Allowances()
     """The executor sets them."""

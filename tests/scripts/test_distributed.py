@@ -1,6 +1,7 @@
 """torchrun with two Gloo ranks, which meet in files so that no store listens on a port."""
 
 import sys
+import textwrap
 
 import pytest
 
@@ -55,3 +56,34 @@ def test_an_overflow_on_the_second_rank_alone_is_repaired(torchrun, tune, projec
     assert (result.findings[0].step, result.recipe.keep_fp32) == (5, ("0",))
     assert result.baseline == "reports/train-t4/baseline.yaml"
     assert {path.name for path in project.iterdir()} == {"train.py", "reports"}
+
+
+def test_a_rank_that_runs_out_of_batches_is_not_waited_for(torchrun, run, project):
+    command = torchrun(
+        "3 + 3 * rank", "(F.cross_entropy(ddp(x), y) * (1e9 if step == 4 else 1)).backward()"
+    )
+    loop, _, end = (project / "train.py").read_text().rpartition("print(f")
+    start, _, loop = loop.partition("for step in")
+    loop = textwrap.indent(f"for step in{loop}", "    ")
+    end = "print(f" + end.replace(' "\n', " {scaler.state_dict()['scale']} \"\n")
+    (project / "train.py").write_text(
+        f"{start}scaler = torch.amp.GradScaler('cpu')\nwith ddp.join():\n{loop}{end}"
+    )
+    recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256}}
+    first, second = sorted(line.split() for line in run(recipe, command).stdout.splitlines())
+    assert (first[1:], second[1:], first[0]) == (["128.0", "3"], ["128.0", "5"], second[0])
+
+
+@pytest.mark.slow
+def test_a_collective_in_a_forward_pass_is_replayed_from_what_the_others_sent(torchrun, tune):
+    backward = """\
+def centre(module, inputs, output):
+        everyone = [torch.empty(32, 32) for _ in range(2)]
+        dist.all_gather(everyone, output.detach().float())
+        dist.all_reduce(spread := output.detach().float().std())
+        return (output - torch.cat(everyone).mean(0)) / spread
+    step or model[0].register_forward_hook(centre)
+    F.cross_entropy(ddp(x), y).backward()"""
+    result = tune(torchrun(1000, backward), steps=12)
+    assert result.status == "recommended"
+    assert 0 < result.evidence.gradient_error < 0.01

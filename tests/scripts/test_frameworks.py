@@ -98,3 +98,13 @@ def test_a_framework_s_own_fp16_is_noted_and_repaired(project, tune, name, needs
     assert result.findings[0].source.startswith("train.py:")
     assert [row.precision for row in result.candidates if row.today] == ["fp16-mixed"]
     assert {path.name for path in project.iterdir()} == {"train.py", "reports"}
+
+
+def test_a_script_still_reads_the_precision_that_it_asked_a_framework_for(script, run):
+    pytest.importorskip("accelerate")
+    loop = """
+    from accelerate import Accelerator
+    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+    print(accelerator.mixed_precision, accelerator.state.mixed_precision, accelerator.native_amp)
+    """
+    assert run({"precision": "bf16-mixed"}, script(loop)).stdout == "bf16 bf16 False\n"

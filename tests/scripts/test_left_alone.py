@@ -241,3 +241,36 @@ def test_an_evaluation_that_turns_to_nan_fails_check(script, tune):
     script(loop.format(0), SET_UP)
     [checked] = autoprec.check(progress=False).baselines
     assert [row.name for row in checked.checks if row.status == "failed"] == ["evaluation"]
+
+
+@pytest.mark.parametrize(("data", "dtype"), [("batch()", "float16"), ("whole", "float32")])
+def test_a_second_pass_on_a_step_s_own_batch_is_that_step_s_call(script, run, data, dtype):
+    loop = f"""
+    whole = batch()
+    for step in range(3):
+        x, y = {data}
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    model[3].register_forward_hook(lambda _, __, output: print(output.dtype))
+    model(x)
+    model(x.clone())
+    """
+    printed = run({"precision": "fp16-mixed"}, script(loop)).stdout
+    assert printed.split() == [f"torch.{dtype}", "torch.float32"]
+
+
+def test_a_module_in_a_loader_s_worker_is_left_to_its_own_autocast(script, run):
+    loop = """
+    embed = nn.Linear(16, 16).requires_grad_(False)
+
+    def collate(_):
+        with torch.autocast("cpu", torch.bfloat16):
+            return embed(batch()[0])
+
+    for x in torch.utils.data.DataLoader(range(2), collate_fn=collate, num_workers=1):
+        model(x.float()).sum().backward()
+        optimizer.step()
+    print(x.dtype)
+    """
+    assert run({"precision": "fp16-mixed"}, script(loop)).stdout == "torch.bfloat16\n"

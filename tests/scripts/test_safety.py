@@ -8,6 +8,7 @@ import pytest
 
 import autoprec
 from autoprec.process.pool import LocalPool
+from autoprec.trials.basic_tasks import Trial
 from tests import servers
 
 LOOP = """
@@ -94,8 +95,8 @@ def test_a_search_resumes_unless_an_input_has_changed(script, tune, project, mon
     trials, run = [], LocalPool.run
 
     def stop_at_the_second_trial(pool, task, *args):
-        trials.extend([task] * task.trains)
-        if task.trains and len(trials) == 2:
+        trials.extend([task] * isinstance(task, Trial))
+        if isinstance(task, Trial) and len(trials) == 2:
             raise KeyboardInterrupt
         return run(pool, task, *args)
 

@@ -3,11 +3,13 @@
 import shlex
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
 import autoprec
 from autoprec.jobs.baseline import load_baseline
+from autoprec.trials.basic_tasks import Trial
 
 OWN_AMP = """
 scaler = torch.amp.GradScaler("cuda")
@@ -31,21 +33,25 @@ for step in range(1000):
 
 
 @pytest.fixture
-def starts(monkeypatch):
-    """How often the script was started: once for the first look, and once for each trial."""
-    from autoprec.process.pool import LocalPool
+def starts(monkeypatch, tmp_path_factory):
+    """The options with which COUNTED notes each start of a script, and how many there were."""
+    folder = tmp_path_factory.mktemp("starts")
+    monkeypatch.setenv("STARTS", str(folder))
+    return {"keep": [str(folder)]}, lambda: len(list(folder.iterdir()))
 
-    tasks, run = [], LocalPool.run
-    monkeypatch.setattr(LocalPool, "run", lambda *args: tasks.append(args[1]) or run(*args))
-    return lambda: 1 + sum(task.trains for task in tasks)
+
+COUNTED = """
+import os, tempfile
+tempfile.mkdtemp(dir=os.environ["STARTS"])
+"""
 
 
 def test_a_script_with_its_own_amp_is_tuned_checked_and_left_alone(script, tune, project, starts):
-    command = script(OWN_AMP)
+    command, (options, count) = script(COUNTED + OWN_AMP), starts
     (project / "ckpt.pt").write_text("a week of training")
-    result = tune(command)
+    result = tune(command, **options)
 
-    assert starts() == 4
+    assert count() == 3
     assert (result.status, result.recipe.keep_fp32) == ("recommended", ())
     assert 0 < result.evidence.gradient_error < 0.01
     assert abs(result.evidence.gap) < 0.01
@@ -160,7 +166,7 @@ def test_an_interrupted_search_resumes_unless_the_script_has_changed(script, tun
     trials, run = [], LocalPool.run
 
     def stop_at_the_third_trial(pool, task, *args):
-        if task.trains:
+        if isinstance(task, Trial):
             trials.append(task)
             if len(trials) == 3:
                 raise KeyboardInterrupt
@@ -205,3 +211,47 @@ def test_a_script_that_is_faster_without_its_own_compile_is_told_to_remove_it(
     assert not result.recipe.compile
     assert "once you remove that call" in result.summary
     assert any("No recipe turns that call off" in note for note in result.notes)
+
+
+def test_a_repair_takes_one_more_start(script, tune, starts):
+    loop = COUNTED + textwrap.dedent("""
+    for step in range(1000):
+        x, y = batch()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x * 1e5), y).backward()
+        optimizer.step()
+    """)
+    options, count = starts
+    assert tune(script(loop), steps=12, **options).recipe.keep_fp32
+    assert count() == 4
+
+
+def test_a_gradient_penalty_on_a_checkpointed_model_passes(script, tune):
+    loop = """
+    from torch.utils.checkpoint import checkpoint
+    model.forward = lambda x: checkpoint(nn.Sequential.forward, model, x, use_reentrant=False)
+    for step in range(1000):
+        x, y = batch()
+        loss = F.cross_entropy(model(x.requires_grad_()), y)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        optimizer.zero_grad()
+        (loss + slope.square().sum()).backward()
+        optimizer.step()
+    """
+    result = tune(script(loop), steps=12)
+    assert (result.status, result.recipe.keep_fp32) == ("recommended", ())
+
+
+def test_generation_that_reaches_the_loss_only_as_tokens_is_said_to_be_left_out(script, line_of):
+    loop = """
+    for step in range(1000):
+        x, _ = batch()
+        with torch.no_grad():
+            y = [model(x[i : i + 8]).argmax(1).tolist() for i in range(0, 32, 8)]
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), torch.tensor(y).flatten()).backward()
+        optimizer.step()
+    """
+    result = autoprec.estimate(script(loop), target="t4", precision="fp16-mixed", progress=False)
+    wanted = f"leave out 4 calls of a model between two updates (as at {line_of('argmax')})"
+    assert any(wanted in note for note in result.notes)

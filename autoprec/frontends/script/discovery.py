@@ -25,7 +25,8 @@ def live_instances(kind: type[Found]) -> list[Found]:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return _is_a_wrapper_class(type(module))
+    kind: type = type(module)
+    return _is_a_wrapper_class(kind)
 
 
 @lru_cache

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from autoprec.core.errors import AutoprecError
-from autoprec.frontends.script.models import sharding_refused
 from autoprec.frontends.script.own_autocast import protecting
+from autoprec.frontends.script.refusals import sharding_refused
 from autoprec.recipes.modes import Mode, parse_mode
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Arguments, Function, Patches

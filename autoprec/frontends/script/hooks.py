@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.user_code import calling_line
@@ -30,6 +31,7 @@ from autoprec.frontends.script.frameworks import (
 from autoprec.frontends.script.model_calls import Handling, ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
+from autoprec.frontends.script.refusals import DATA_PARALLEL, require_no_capture
 from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.frontends.script.uneven_ranks import allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
@@ -189,8 +191,8 @@ class Hooks:
                 self._recomputation.enter_context(self._weights_as_in_forward())
             return module in self._outermost
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
-            self.refuse(AutoprecError(_DATA_PARALLEL))
-        if is_redirected(module) or is_wrapper(module):
+            self.refuse(AutoprecError(DATA_PARALLEL))
+        if is_redirected(module) or is_wrapper(module) or get_worker_info():
             return False
         return self._first_weight(module) is not None
 
@@ -200,6 +202,8 @@ class Hooks:
         if self.replaying:
             return Hooks.call(self, module, args, kwargs, self.replayed)
         with self.hook():
+            if torch.cuda.is_initialized() and torch.is_grad_enabled():
+                require_no_capture()
             self.adopt(inner := unwrapped(module))
             how = self._handling_of(module, [*args, *kwargs.values()])
             if not how.left_alone and inner not in self.models.reduced:
@@ -280,7 +284,7 @@ class Hooks:
         return next(self.models.parameters()).device.type != self.precision.layout.device.type
 
     def _is_in_a_model(self) -> bool:
-        return self._nesting.in_a_model or self._in_backward
+        return self._nesting.in_a_model or self._in_backward or get_worker_info() is not None
 
     def _hooked_call(self) -> Function:
         stock, nesting = self.stock_call, self._nesting
@@ -396,12 +400,6 @@ class Hooks:
                 stock(wrapper, module, *args, **kwargs)
 
         return __init__
-
-
-_DATA_PARALLEL = (
-    "DataParallel's replicas do not keep a recipe; launch with torchrun, or set "
-    "CUDA_VISIBLE_DEVICES to one GPU"
-)
 
 
 def _as_one_loss(tensors: Any, weights: Any) -> Tensor | None:

@@ -49,6 +49,10 @@ class Link:
         emulated = self.request.setup.emulated is not None
         self._connection.send(attempt(work, self._sources, emulated=emulated))
 
+    def offer(self, serves: bool) -> None:
+        """After a trial's answer: whether this process can take tasks that only replay."""
+        self._connection.send(("offer", serves))
+
     def next_task(self) -> Any:
         try:
             return self._connection.recv()

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoprec.core.errors import AutoprecError
 from autoprec.frontends.script.discovery import copy_in, is_built_like, live_models, variable_names
+from autoprec.frontends.script.refusals import require_one_piece
 
 # A search of the heap takes a while, and a script may copy a model at every step.
 _MOST_SEARCHES = 20
@@ -217,8 +217,7 @@ class Models(nn.Module):
         order = {key: place for place, key in enumerate(variables)}
         earlier = dict(self._roots) if self._is_training else {}
         for model in sorted(models, key=lambda model: order.get(id(model), len(order))):
-            if any(_is_sharded(module) for module in model.modules()):
-                raise sharding_refused("FSDP")
+            require_one_piece(model)
             if model in self._roots.values():
                 continue
             weakref.finalize(model, self.on_dropped).atexit = False
@@ -260,15 +259,3 @@ class Models(nn.Module):
         inside = {weight for model in self.children() for weight in model.parameters()}
         loose = (weight for weight in self.stepped() if weight not in inside)
         self._loose = [(variables.get(id(w), f"tensor_{i}"), w) for i, w in enumerate(loose)]
-
-
-def sharding_refused(library: str) -> AutoprecError:
-    return AutoprecError(
-        f"{library} is not supported: it shards and casts the weights by its own policy. "
-        "Use one device or DDP"
-    )
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    return bool(kinds & {"FullyShardedDataParallel", "FSDPModule"})

@@ -65,6 +65,7 @@ class OwnAutocast:
                 **kwargs: Any,
             ) -> None:
                 init(context, device_type, dtype, enabled, *args, **kwargs)
+                context.wanted = wanted_dtype(context)  # a reference turns it off as it is entered
                 context.is_off = not enabled or dtype == torch.float32
                 context.is_written_off = not enabled and _says_false(sys._getframe(1))
 
@@ -95,7 +96,7 @@ class OwnAutocast:
         patches.wrap(targets.AUTOCAST_EXIT, wrap_exit)
 
     def _push(self, context: Any) -> None:
-        dtype = wanted if (wanted := wanted_dtype(context)) in _HALF else None
+        dtype = wanted if (wanted := getattr(context, "wanted", None)) in _HALF else None
         if dtype and torch.is_grad_enabled():
             self._note(dtype)
         is_nested = bool(self.dtype or self.of_framework) and getattr(context, "is_off", False)

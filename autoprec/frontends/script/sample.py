@@ -1,62 +1,70 @@
-"""A first look at a script: it takes a few steps in fp32, which are then replayed on request."""
+"""A script's second step, kept to be replayed on request: to count it, or to time it."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
 from typing import NoReturn
 
+import torch
+
+from autoprec.core.user_code import source_line
+from autoprec.core.wording import counted
 from autoprec.emulation.approximations import approximations
 from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise_
+from autoprec.frontends.script.discovery import live_instances
+from autoprec.frontends.script.graph import Constant, Node
 from autoprec.frontends.script.link import Link
+from autoprec.frontends.script.replayed_pass import ScriptStep
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.trials.context import fingerprint_of
 from autoprec.trials.profile import Profile, profile_of
+from autoprec.trials.task import Task
 
 # The first step of a GAN ends before its generator's turn.
-_STEPS = 2
+STEPS = 2
 
 
-class _Enough(Exception):
-    pass
+class Sample:
+    """Any start of a script takes one, so that none is needed for this alone."""
 
-
-class Sample(Capture):
-    def __init__(self, link: Link) -> None:
-        super().__init__(link, Recipe(), link.request.setup.method.seed, strict=False)
+    def __init__(self, capture: Capture) -> None:
+        self.profile: Profile | None = None
+        self._capture = capture
         self._last_step: list[Pass] = []
         self._this_step: list[Pass] = []
-        self._ranks = 1
+        self._calls: list[tuple[int, tuple[str, int] | None]] = []
 
-    def on_backward(self, found: Pass, backward: Callable[[], None]) -> None:
-        self._this_step.append(found)
-        self._ranks = ranks.count()
-        backward()
+    def note_call(self, step: ScriptStep) -> None:
+        if self._capture.steps < STEPS:
+            node = step.outputs[0].node
+            self._calls.append((node.order, node.line))
 
-    def on_step_end(self) -> None:
-        self._last_step, self._this_step = self._this_step or self._last_step, []
-        if self.steps == _STEPS:
-            raise _Enough
+    def note_pass(self, found: Pass) -> None:
+        if self._capture.steps < STEPS:
+            self._this_step.append(found)
 
-    def conclude(self, error: BaseException | None) -> NoReturn:
-        if self.link.rank and (error is None or isinstance(error, _Enough)):
-            self.link.wait_for_the_end()
-        self.link.claim()
-        # Training that diverges at once is for a trial to explain.
-        is_usable = error is None or isinstance(error, _Enough | ScriptFailed)
-        if not (self.steps and is_usable):
-            self.link.answer(partial(raise_, error or self.no_update()))
-            self.link.wait_for_the_end()
-        profile = self._profile()
-        self.context.move_to_host()
-        with self.aside():
-            self.numerics.close()
-            passes = [found.step for found in self._last_step]
-            self.context.take_over(passes, self._batch_sizes(), profile)
-            task = self.link.request.task
+    def note_step(self) -> None:
+        if self._capture.steps <= STEPS:
+            self._last_step, self._this_step = self._this_step or self._last_step, []
+            self.profile, self._calls = self._profile(), []
+
+    def serve(self, task: Task[Profile] | None = None) -> NoReturn:
+        """The script will not go on."""
+        capture, passes = self._capture, [found.step for found in self._last_step]
+        task = task or capture.link.next_task()
+        assert self.profile is not None
+        assert task is not None
+        needed = {constant for step in passes for constant in step.constants}
+        for constant in set(live_instances(Constant)) - needed:  # they would count as memory
+            constant.value = torch.empty(0)
+        capture.context.move_to_host()
+        with capture.aside():
+            capture.numerics.close()
+            capture.context.take_over(passes, self._batch_sizes(), self.profile)
             while True:
-                self.link.answer(partial(task.execute, self.context))
-                task = self.link.next_task()
+                capture.link.answer(partial(task.execute, capture.context))
+                task = capture.link.next_task()
 
     def _batch_sizes(self) -> list[int]:
         """Of the passes that repeat the first. Those of a GAN are parts of one batch's work."""
@@ -65,21 +73,70 @@ class Sample(Capture):
         return [found.step.batch_size for found in repeats]
 
     def _profile(self) -> Profile:
-        context, models, first = self.context, self.models, self._last_step[0].step
+        capture, first, count = self._capture, self._last_step[0].step, ranks.count()
+        context = capture.context
         trains = not context.setup.only_estimates
-        notes = [*(approximations(models) if self.emulated and trains else ())]
-        if self._ranks > 1:
-            notes.append(
-                f"Speed and memory are one of {self._ranks} ranks', with no communication."
-            )
+        notes = [*(approximations(capture.models) if capture.emulated and trains else ())]
+        if count > 1:
+            notes.append(f"Speed and memory are one of {count} ranks', with no communication.")
         return profile_of(
-            self.precision,
+            capture.precision,
             context.hardware,
             fingerprint_of(first.batch, str(context.setup.script)),
             batch_size=first.batch_size,
-            notes=tuple(notes),
-            today=self.own.mode,
-            ranks=self._ranks,
-            compiles=self.compiles,
-            half_only=tuple(self.half_only.names),
+            notes=(*notes, *self._left_out()),
+            left_out=self._left_out(),
+            today=capture.own.mode,
+            ranks=count,
+            compiles=capture.compiles,
+            half_only=tuple(capture.half_only.names),
         )
+
+    def _left_out(self) -> tuple[str, ...]:
+        """Generation, as in GRPO, reaches the loss only as tokens, and may be most of a step."""
+        nodes: list[Node] = [node for found in self._last_step for node in found.step.nodes]
+        replayed = {node.order for node in nodes}
+        lines = [line for order, line in self._calls if order not in replayed]
+        if len(lines) <= sum(bool(node.modes) for node in nodes) or self._capture.steps < STEPS:
+            return ()
+        place = f" (as at {source_line(*lines[0])})" if lines[0] else ""
+        return (
+            f"Speed and memory leave out {counted(len(lines), 'call')} of a model between two "
+            f"updates{place}, such as generation or a rollout. The whole run will gain less.",
+        )
+
+
+class _Enough(Exception):
+    pass
+
+
+class FirstLook(Capture):
+    """A start that takes the sample in fp32, and no more."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link, Recipe(), link.request.setup.method.seed, strict=False)
+        self._sample = Sample(self)
+
+    def on_call(self, step: ScriptStep, call: Callable[[], object]) -> object:
+        self._sample.note_call(step)
+        return call()
+
+    def on_backward(self, found: Pass, backward: Callable[[], None]) -> None:
+        self._sample.note_pass(found)
+        backward()
+
+    def on_step_end(self) -> None:
+        self._sample.note_step()
+        if self.steps == STEPS:
+            raise _Enough
+
+    def conclude(self, error: BaseException | None) -> NoReturn:
+        if self.link.rank and (error is None or isinstance(error, _Enough)):
+            self.link.wait_for_the_end()
+        self.link.claim()
+        # Training that diverges at once is for a trial to explain.
+        is_usable = error is None or isinstance(error, _Enough | ScriptFailed)
+        if not (self._sample.profile and is_usable):
+            self.link.answer(partial(raise_, error or self.no_update()))
+            self.link.wait_for_the_end()
+        self._sample.serve(self.link.request.task)

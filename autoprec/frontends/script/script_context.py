@@ -22,7 +22,7 @@ from autoprec.hardware.devices import Hardware
 from autoprec.hardware.probe import probe_device
 from autoprec.recipes.recipe import Recipe
 from autoprec.step.half_base import is_half_base, quantised_tensors
-from autoprec.step.own_form import own_dtype
+from autoprec.step.own_form import in_own_form, own_dtype
 from autoprec.step.saved_step import SavedStep
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.profile import Profile
@@ -49,7 +49,9 @@ class ScriptContext(WorkerContext):
     @cached_property
     def hardware(self) -> Hardware:
         """The device that the script has put its model on."""
-        return probe_device(str(self._hooks.precision.layout.device))
+        if (device := self._hooks.precision.layout.device).type == "cuda":
+            torch.cuda.synchronize(device)  # or the script's own work would make the card look busy
+        return probe_device(str(device))
 
     def take_over(
         self, passes: Sequence[ScriptStep], accumulated_sizes: Sequence[int], profile: Profile
@@ -69,8 +71,11 @@ class ScriptContext(WorkerContext):
         for tensor in {*models.parameters(), *models.buffers()} - quantised_tensors(models):
             tensor.grad = None
             if not is_half_base(tensor, in_fp32=False):  # all recipes share that
-                dtype = tensor.dtype if tensor.requires_grad else own_dtype(tensor)
-                self._originals[tensor] = tensor.detach().to("cpu", dtype), tensor.device
+                values = in_own_form(
+                    tensor, tensor.detach()
+                )  # a trial's recipe may have changed it
+                dtype = values.dtype if tensor.requires_grad else own_dtype(tensor)
+                self._originals[tensor] = values.to("cpu", dtype), tensor.device
                 tensor.data = self._originals[tensor][0] if tensor.is_cpu else _hollow(tensor)
         for optimizer in models.optimizers:
             optimizer.state.clear()

@@ -22,6 +22,7 @@ from autoprec.frontends.script.losses import Losses
 from autoprec.frontends.script.model_calls import Handling
 from autoprec.frontends.script.provenance import Provenance
 from autoprec.frontends.script.replayed_pass import ScriptStep
+from autoprec.frontends.script.sample import Sample
 from autoprec.frontends.script.scoring import Scoring
 from autoprec.frontends.script.warm_up import WarmUp
 from autoprec.step import ranks
@@ -56,6 +57,7 @@ class ScriptTrial(Capture):
         self._losses = Losses(self.models)
         self._scoring = Scoring(self._method, lambda: (self.steps, self.passes))
         self._tape.provenance = Provenance()
+        self._sample = Sample(self)
         self._warm_ups: dict[Optimizer, WarmUp] = {}
         self._this_step: list[ScriptStep] = []
         self._pending: list[Pass] = []
@@ -94,6 +96,7 @@ class ScriptTrial(Capture):
                 self._scoring.note_evaluation(how, arguments)
 
     def on_call(self, step: ScriptStep, call: Callable[[], Any]) -> Any:
+        self._sample.note_call(step)
         # Before there is an optimizer, a call is a dummy pass or a look at the untrained model.
         if has_lazy_weights(self.models) or not self.models.optimizers:
             return call()
@@ -108,6 +111,7 @@ class ScriptTrial(Capture):
         if self._is_measured and self._scoring.is_over() and self.link.rank == 0:
             raise _Finished
         self._scoring.note_pass()
+        self._sample.note_pass(found)
         self._begin_step()
         self._this_step.append(found.step)
         self._pending.append(found)
@@ -144,6 +148,7 @@ class ScriptTrial(Capture):
 
     def on_step_end(self) -> None:
         recorder, _, comparison = self._start()
+        self._sample.note_step()
         if self._is_measured:  # on the way to an evaluation
             return
         recorder.end_step(self._loss)
@@ -166,6 +171,15 @@ class ScriptTrial(Capture):
             self.link.wait_for_the_end()
         self.link.claim()
         self.link.answer(partial(self._result, error))
+        profile, recorder = self._sample.profile, self._parts and self._parts[0]
+        is_sound = (
+            recorder and not recorder.fault and (error is None or isinstance(error, _Finished))
+        )
+        # Other ranks are waiting in a collective, which NCCL ends after some minutes.
+        can_stay = profile and (profile.ranks == 1 or profile.hardware.kind == "cpu")
+        self.link.offer(serves := bool(is_sound and can_stay and self.link.rank == 0))
+        if serves:
+            self._sample.serve()
         self.link.wait_for_the_end()
 
     def _result(self, error: BaseException | None) -> Run:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autoprec.cost.placeholders import without_weights
 from autoprec.frontends.script.link import Link
-from autoprec.frontends.script.sample import Sample
+from autoprec.frontends.script.sample import FirstLook
 from autoprec.frontends.script.script_trial import ScriptTrial
 from autoprec.jobs.environment import TRIAL
 from autoprec.trials.basic_tasks import Trial
@@ -17,7 +17,7 @@ from autoprec.trials.setup import Purpose
 def start() -> None:
     request = pickle.loads(Path(os.environ[TRIAL]).read_bytes())
     link, task = Link(request), request.task
-    capture = ScriptTrial(link, task.plan) if isinstance(task, Trial) else Sample(link)
+    capture = ScriptTrial(link, task.plan) if isinstance(task, Trial) else FirstLook(link)
     capture.install()
     if request.setup.purpose is Purpose.ESTIMATE:
         capture.patches.enter_context(without_weights())

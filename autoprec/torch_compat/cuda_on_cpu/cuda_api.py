@@ -28,6 +28,8 @@ def redirect_cuda(hardware: Hardware, is_user_file: Callable[[str], bool]) -> It
         use_gloo(patches)
         _share_autocast_state(patches)
         _keep_an_attention_kernel(patches)
+        # Uncompiled, it has a backward pass on the CPU all the same.
+        patches.set("torch.nn.attention.flex_attention:_validate_device", lambda *tensors: None)
         yield
 
 

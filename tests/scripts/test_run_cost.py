@@ -1,0 +1,70 @@
+"""What `run` must not cost: waits for the device, and memory."""
+
+import pytest
+
+FUSED = """
+model = network()
+optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, fused=True)
+"""
+
+
+def test_an_fp16_step_waits_for_the_device_once(script, run):
+    loop = """
+    from autoprec.step import precision
+    read_all, waits = precision.read_all, []
+    precision.read_all = lambda scalars: waits.append(step) or read_all(scalars)
+    for step in range(4):
+        x, y = batch()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    print(waits)
+    """
+    recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256}}
+    assert run(recipe, script(loop)).stdout == "[0, 1, 2, 3]\n"
+
+
+def test_a_fused_bf16_step_is_skipped_on_the_device_and_reported_a_step_later(script, run, project):
+    loop = """
+    from autoprec.step import precision
+    read_all, waits, moved = precision.read_all, [], []
+    precision.read_all = lambda scalars: waits.append(step) or read_all(scalars)
+    for step in range(4):
+        x, y = batch()
+        before = model[0].weight.clone()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x * (torch.nan if step == 2 else 1)), y).backward()
+        optimizer.step()
+        moved.append(not torch.equal(before, model[0].weight))
+        weights = before if step == 2 else locals().get("weights")
+    saved = torch.load("autoprec-faults/step-3.pt")["model"]["0.weight"]
+    print(waits, moved, int(optimizer.state[model[0].weight]["step"]), torch.equal(saved, weights))
+    """
+    ended = run({"precision": "bf16-mixed"}, script(loop, FUSED))
+    assert ended.stdout == "[0] [True, True, False, True] 3 True\n"
+    assert "step 3: the loss is nan; the update was skipped" in ended.stderr
+
+
+@pytest.mark.parametrize("mode", ["fp16-mixed", "fp16-master"])
+def test_a_finished_fold_is_freed_and_steps_leave_nothing_behind(script, run, mode):
+    loop = """
+    import gc, weakref
+    finished, objects = [], []
+    for fold in range(2):
+        model = nn.Sequential(network(), nn.BatchNorm1d(4))
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(160):
+            x, y = batch()
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            if fold and step in (59, 159):
+                gc.collect()
+                objects.append(sys.getallocatedblocks())
+        finished += map(weakref.ref, (model[0][0].weight, model[1].running_mean, optimizer))
+        del model, optimizer
+        gc.collect()
+    print(sum(one() is not None for one in finished), objects[1] - objects[0] < 100)
+    """
+    recipe = {"precision": mode, "keep_fp32": ["0.0"]}
+    assert run(recipe, script(loop, set_up="")).stdout == "0 True\n"
