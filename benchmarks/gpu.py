@@ -2,13 +2,15 @@
 
     python benchmarks/gpu.py [--target NAME] [--out gpu-results.md]
 
-The tests compare dtypes. The tables compare verdicts on the suite, and estimated with measured
-steps. `--target` names the catalogue's nearest card if this one is not in it. All goes into one
-file, which holds the card's name and the versions, and nothing of yours.
+The tests compare dtypes. The tables compare verdicts on the suite, estimated with measured steps,
+and a script by itself and under `run`. `--target` names the catalogue's nearest card if this one is
+not in it. All goes into one file, which holds the card's name and the versions, and nothing of
+yours.
 """
 
 import argparse
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,7 @@ from autoprec.hardware.catalogue import match_gpu
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "suites" / "cases"
+SCRIPTS = [ROOT / "examples" / "train.py"]
 
 
 def verdict(case, precision, **where):
@@ -70,6 +73,34 @@ def estimates(device, target):
     return tabulate(rows, headers, "github", floatfmt=".2f")
 
 
+def scripts(device, target):
+    """Each example is tuned on the card, checked, and trained to its end with and without it."""
+    rows = []
+    for script in SCRIPTS:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, shutil.copy(script, folder)]
+            where = {"device": device, "progress": False}
+            result = autoprec.tune(command, out=Path(folder, "out"), **where)
+            rows.append(row := [script.name, result.status, result.speedup])
+            if result.recipe:
+                row += [result.recipe.label(autoprec.Recipe())]
+                row += [autoprec.check(result.baseline, **where).status]
+                under_run = [sys.executable, "-m", "autoprec", "run", Path(folder, "out"), "--"]
+                row += [last_line(command, folder), last_line([*under_run, *command], folder)]
+    headers = ["script", "tune", "measured gain", "recipe", "check", "by itself", "under run"]
+    return tabulate(rows, headers, "github", floatfmt=".2f")
+
+
+def last_line(words, folder):
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    return (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
+
+
+def overhead(device, target):
+    words = [sys.executable, ROOT / "benchmarks" / "run_overhead.py"]
+    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target")
@@ -94,7 +125,12 @@ def main():
         words = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short"]
         tests = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
         write(f"## Tests\n\n{textwrap.indent(tests.stdout + tests.stderr, '    ')}")
-        for title, table in (("Steps", estimates), ("Verdicts", verdicts)):
+        for title, table in (
+            ("Steps", estimates),
+            ("Scripts", scripts),
+            ("A step under run", overhead),
+            ("Verdicts", verdicts),
+        ):
             try:
                 write(f"## {title}\n\n{table(hardware.device, target)}")
             except Exception:  # that is a result too

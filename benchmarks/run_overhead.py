@@ -2,8 +2,9 @@
 
     python benchmarks/run_overhead.py [--memory]
 
-Two processes take turns, A-B-B-A, on one thread each, in the CPU's own half precision. The short
-steps are bound by the host, as a GPU's often are. `--memory` follows one run for 100,000 steps.
+Two processes take turns, A-B-B-A, on a GPU, or else on one thread each in the CPU's own half
+precision. The short steps are bound by the host, as a GPU's often are. `--memory` follows one run
+for 100,000 steps.
 """
 
 import os
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 import psutil
 import torch
@@ -20,10 +21,12 @@ import yaml
 from tabulate import tabulate
 from torch import nn
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ANY_BASELINE = Path(__file__).parents[1] / "tests" / "formats" / "2" / "emulated.yaml"
 DTYPES = {"fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 SCALE, SECONDS_PER_TURN = 1024.0, 0.02
-BLOCKS, STEPS_PER_BLOCK = 4, 130  # in all, more than the guard leaves between looks at the headroom
+# A block of short steps is as long as the guard's longest pause between looks at the headroom.
+BLOCKS, STEPS_PER_BLOCK, FEWEST_ROUNDS = 5, 500, 25
 # glibc otherwise gives memory back at a threshold that each process arrives at by chance.
 STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # Blocks, width, batch and the layer between them.
@@ -36,19 +39,26 @@ MODELS = {
 }
 
 
+def clock():
+    if DEVICE == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def train(name, mode=None):
     """The training script. With `mode`, it is the loop from PyTorch's mixed-precision recipe."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     blocks, width, batch, norm = MODELS[name]
     layers = [f(width) for _ in range(blocks) for f in (lambda n: nn.Linear(n, n), norm, nn.ReLU)]
-    model = nn.Sequential(*layers, nn.Linear(width, 4))
-    inputs, labels = torch.randn(batch, width), torch.randint(4, (batch,))
+    model = nn.Sequential(*layers, nn.Linear(width, 4)).to(DEVICE)
+    inputs, labels = torch.randn(batch, width).to(DEVICE), torch.randint(4, (batch,)).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-    scaler = torch.amp.GradScaler("cpu", SCALE, enabled=mode == "fp16-mixed")
+    scaler = torch.amp.GradScaler(DEVICE, SCALE, enabled=mode == "fp16-mixed")
 
     def by_hand():
-        with torch.autocast("cpu", DTYPES[mode]):
+        with torch.autocast(DEVICE, DTYPES[mode]):
             loss = nn.functional.cross_entropy(model(inputs), labels)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -59,11 +69,11 @@ def train(name, mode=None):
         optimizer.step()
 
     for steps in map(int, sys.stdin):
-        start = time.process_time()
+        start = clock()
         for _ in range(steps):
             by_hand() if mode else plain()
             optimizer.zero_grad()
-        print((time.process_time() - start) / steps, flush=True)
+        print((clock() - start) / steps, flush=True)
 
 
 def start(*words):
@@ -75,7 +85,7 @@ def start_under_run(name, mode, baseline):
     saved = yaml.safe_load(ANY_BASELINE.read_text())
     saved["recipe"] = {"precision": mode, "autocast_cache": True}
     saved["recipe"] |= {"loss_scale": {"init": SCALE}} if mode == "fp16-mixed" else {}
-    saved["hardware"]["kind"] = "cpu"  # so that nothing is emulated
+    saved["hardware"]["kind"] = DEVICE  # so that nothing is emulated
     baseline.write_text(yaml.safe_dump(saved, sort_keys=False))
     return start("-m", "autoprec", "run", baseline, "--", sys.executable, __file__, name)
 
@@ -92,12 +102,12 @@ def measure(name, mode, baseline):
         steps = max(1, round(SECONDS_PER_TURN / [turn(one, 3) for one in order][-1]))
         ratios, times = [], []
         for _ in range(BLOCKS):
-            rounds = -(-STEPS_PER_BLOCK // (2 * steps))
+            rounds = -(-STEPS_PER_BLOCK // (2 * steps)) if steps > 2 else FEWEST_ROUNDS
             turns = [[turn(one, steps) for one in order] for _ in range(rounds)]
             a, b, c, d = map(sum, zip(*turns, strict=True))
             ratios.append((b + c) / (a + d))
             times.append(1000 * (a + d) / (2 * rounds))
-    return name, mode, fmean(times), fmean(ratios), min(ratios), max(ratios)
+    return name, mode, median(times), median(ratios), min(ratios), max(ratios)
 
 
 def speed(baseline):

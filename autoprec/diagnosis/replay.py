@@ -98,6 +98,8 @@ def replay(
             _read_gradients(model, tracer, trace)
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 if tensor.layout == torch.strided and (op := tracer.producer(tensor)):
+                    while op.source is None and op.inputs:  # a half copy has been written back
+                        op = op.inputs[-1]
                     trace.writers[name] = op
         except UserCodeError as error:
             if is_out_of_memory(error.__cause__):

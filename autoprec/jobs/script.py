@@ -75,7 +75,7 @@ class Script(Record):
     @property
     def launch(self) -> tuple[str, ...]:
         """The words that start it."""
-        runner = sys.executable, "-m", "autoprec.frontends.script.notebook"
+        runner = sys.executable, "-m", "autoprec.frontends.script.run_cells"
         return (*runner, *self.command) if self.is_notebook else self.command
 
     @property

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def stop_for(plan: CellPlan) -> Message | None:
     return next((("error", _sentence(denial)) for denial in stops), None)
 
 
-def with_sandbox_news(message: Message, plan: CellPlan, *, is_first: bool) -> Message:
+def with_sandbox_news(message: Message, plan: CellPlan, more: Sequence[str] = ()) -> Message:
     kind, content = stop_for(plan) or message
     denied = [_sentence(one) for one in denials.read(plan)[:_MOST_DENIALS] if not one.stops]
     if kind in ("error", "failure"):
@@ -42,7 +43,7 @@ def with_sandbox_news(message: Message, plan: CellPlan, *, is_first: bool) -> Me
     if kind != "answer":
         return kind, content
     pickled, sources, _ = content
-    notes = (*denied, *(_discarded_download(plan) if is_first else ()))
+    notes = (*denied, *more)
     return kind, (pickled, inputs.read_by(plan) | sources, notes)
 
 
@@ -54,7 +55,7 @@ def _sentence(denial: denials.Denial) -> str:
     return f"{line}: {denial.message}" if line else denial.message[0].upper() + denial.message[1:]
 
 
-def _discarded_download(plan: CellPlan) -> list[str]:
+def discarded_download(plan: CellPlan) -> list[str]:
     """By the outermost folder that the trial made, or else by the one that it wrote in."""
     totals = Counter[Path]()
     for path, length in layers.new_files(plan).items():

@@ -16,7 +16,13 @@ from typing import Any, NamedTuple
 from autoprec.core.errors import AutoprecError
 from autoprec.core.secrets import redacted
 from autoprec.jobs.environment import TRIAL, hooked
-from autoprec.process.containment import Message, sandbox_for, stop_for, with_sandbox_news
+from autoprec.process.containment import (
+    Message,
+    discarded_download,
+    sandbox_for,
+    stop_for,
+    with_sandbox_news,
+)
 from autoprec.process.worker import cause_of_death
 from autoprec.sandbox import denials, layers
 from autoprec.sandbox.launch import Sandbox
@@ -93,7 +99,7 @@ class ScriptRunner:
         start = _Start(self._sandbox, self._setup, trial)
         message = start.answer(self._report)
         serves = message[0] == "answer" and start.answer(self._report) == ("offer", True)
-        message = with_sandbox_news(message, start.process.plan, is_first=False)
+        message = with_sandbox_news(message, start.process.plan)
         if serves and not self._waiting:
             self._waiting = start
         else:
@@ -107,7 +113,9 @@ class ScriptRunner:
             start = self._waiting = _Start(self._sandbox, self._setup, task)
         is_first = isinstance(task, Inspect)
         message = start.answer(self._report)
-        kind, content = with_sandbox_news(message, start.process.plan, is_first=is_first)
+        kind, content = with_sandbox_news(
+            message, start.process.plan, (is_first and start.downloads) or ()
+        )
         if kind != "answer":
             self._let_go()
         elif is_first:
@@ -135,6 +143,8 @@ class _Start(ExitStack):
         self._listener.bind(str(address))
         self._listener.listen()
         self._connections: list[Connection] = []
+        self.downloads: list[str] | None = None
+        """Notes on what it wrote before it began to train. Checkpoints come later."""
         environment = hooked(os.environ | _device_variables(setup), TRIAL, str(file))
         environment["PYTHONUNBUFFERED"] = "1"
         self.process = sandbox.start(self._script.launch, environment)
@@ -166,6 +176,8 @@ class _Start(ExitStack):
                     break
                 if kind != "progress":
                     return kind, self._with_last_lines(content) if kind == "failure" else content
+                if self.downloads is None:
+                    self.downloads = discarded_download(self.process.plan)
                 report(content)
 
     def _without_an_answer(self, status: int) -> Message:

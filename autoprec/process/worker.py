@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.core.errors import AutoprecError
-from autoprec.process.containment import sandbox_for, stop_for, with_sandbox_news
+from autoprec.process.containment import (
+    discarded_download,
+    sandbox_for,
+    stop_for,
+    with_sandbox_news,
+)
 from autoprec.process.forking import Process, environment
 from autoprec.process.messages import UNWATCHED, Outcome, Watch, WorkerBug
 from autoprec.sandbox.cell_plan import CellPlan
@@ -47,7 +52,8 @@ class Worker:
                 self.close()
                 kind, content = self._attempt(request, watch)
             if self._plan:
-                kind, content = with_sandbox_news((kind, content), self._plan, is_first=is_first)
+                more = discarded_download(self._plan) if is_first else ()
+                kind, content = with_sandbox_news((kind, content), self._plan, more)
         except BaseException:
             self.close()
             raise

@@ -1,7 +1,7 @@
 """torch's private names. One that is gone raises: on import, or where an object's is first read."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -57,6 +57,16 @@ def is_composite(op: Any) -> bool:
 
 def decomposed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def custom_function_call() -> Callable[..., Any]:
+    """`Function.apply` as it is now, with the class as its first argument."""
+    stock = vars(torch.autograd.Function)["apply"]
+
+    def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        return stock.__get__(None, kind)(*args, **kwargs)
+
+    return apply
 
 
 def op_call_name(op: Any, *args: Any) -> str | None:

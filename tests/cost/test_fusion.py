@@ -24,7 +24,8 @@ class Function(nn.Module):
 
 def count(model, *, compiled, loss=torch.sum):
     batch = torch.ones(ROWS, WIDTH)
-    optimizer = torch.optim.AdamW(model.parameters())
+    # In torch 2.9, Adam's count of steps would be on the meta device too.
+    optimizer = (torch.optim.SGD if batch.is_meta else torch.optim.AdamW)(model.parameters())
     step = model, [optimizer], [lambda: loss(model(batch))], torch.Tensor.backward, optimizer.step
     return count_step(
         *step, batch=batch, batch_size=ROWS, tf32=False, like_cuda=True, compiled=compiled

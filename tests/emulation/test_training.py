@@ -66,6 +66,8 @@ def test_gradients_differ_from_fp32s_by_rounding_alone(mode, trace):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("mode", Mode)
 def test_checkpointing_changes_no_bit(mode, reentrant, paired):
+    if mode.uses_fp8:
+        pytest.importorskip("torchao")
     with cuda_numerics(half=mode.half is not None, tf32=True):
         recomputed = gradients(mode, reentrant=reentrant, paired=paired)
         assert recomputed.equal(gradients(mode, paired=paired))

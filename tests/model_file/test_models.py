@@ -139,7 +139,7 @@ def test_a_transformers_model_needs_no_compute_loss(trials, checkpointing):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_lora_keeps_its_frozen_base_in_half_except_in_the_reference(trials):
+def test_lora_keeps_its_frozen_base_in_half(trials):
     pytest.importorskip("peft")
     code = f"""{GPT}
     from peft import LoraConfig, get_peft_model
@@ -157,7 +157,10 @@ def test_lora_keeps_its_frozen_base_in_half_except_in_the_reference(trials):
         (False, torch.float16),
     }
     made.run()
-    assert {p.dtype for p in made.model.parameters()} == {torch.float32}
+    assert {p.dtype for p in made.model.parameters() if p.ndim == 2} == {
+        torch.float32,
+        torch.float16,
+    }
 
 
 def test_a_timm_model(trials):

@@ -1,5 +1,6 @@
 """torchrun with two Gloo ranks, which meet in files so that no store listens on a port."""
 
+import re
 import sys
 import textwrap
 
@@ -38,13 +39,18 @@ def torchrun(script, monkeypatch):
     return command
 
 
+def results(done):
+    """Some versions of Gloo print too."""
+    return re.findall(r"-?\d+\.\d{9} .*", done.stdout)
+
+
 @pytest.mark.parametrize("mode", ["fp16-mixed", pytest.param("bf16-true", marks=pytest.mark.slow)])
 def test_all_ranks_skip_alike(torchrun, run, mode):
     backward = (
         "(F.cross_entropy(ddp(x), y) + (torch.inf if (rank, step) == (1, 2) else 0)).backward()"
     )
     scale = {"loss_scale": {"init": 256}} if mode == "fp16-mixed" else {}
-    first, second = run({"precision": mode} | scale, torchrun(6, backward)).stdout.splitlines()
+    first, second = results(run({"precision": mode} | scale, torchrun(6, backward)))
     assert first == second
     assert first.endswith(" 5")
 
@@ -70,7 +76,7 @@ def test_a_rank_that_runs_out_of_batches_is_not_waited_for(torchrun, run, projec
         f"{start}scaler = torch.amp.GradScaler('cpu')\nwith ddp.join():\n{loop}{end}"
     )
     recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256}}
-    first, second = sorted(line.split() for line in run(recipe, command).stdout.splitlines())
+    first, second = sorted(line.split() for line in results(run(recipe, command)))
     assert (first[1:], second[1:], first[0]) == (["128.0", "3"], ["128.0", "5"], second[0])
 
 

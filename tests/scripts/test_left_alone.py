@@ -46,7 +46,7 @@ def test_a_teacher_is_reduced_and_evaluation_and_late_models_are_not(script, tun
                 teacher(1e5 * x)
             say("evaluation", model), say("teacher-aside", teacher)
     scorer = watched(network(4, 1))
-    scorer(model(x))
+    scorer(model(batch()[0]))
     say("late", scorer), say("last", model)
     """
     command = script(loop, SET_UP)

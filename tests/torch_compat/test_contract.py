@@ -83,7 +83,7 @@ def test_every_target_exists_in_this_torch():
         if isinstance(value, str):
             return [value]
         parts = [*value, *value.values()] if isinstance(value, dict) else value
-        return [s for part in parts if not isinstance(part, int) for s in strings(part)]
+        return [s for part in parts if not isinstance(part, int | None) for s in strings(part)]
 
     named = strings([value for name, value in vars(targets).items() if name.isupper()])
     named = [name for name in named if ":" in name and "tensorboard" not in name]

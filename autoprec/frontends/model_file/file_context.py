@@ -192,7 +192,8 @@ class ModelFileContext(WorkerContext):
             )
             layout = Layout(Recipe(), model)
             layout.install()
-            flops = count_flops(model, lambda: self.workload.loss(model, layout.cast(batch)))
+            with layout.training():
+                flops = count_flops(model, lambda: self.workload.loss(model, layout.cast(batch)))
         except UserCodeError as error:
             if not is_out_of_memory(error.__cause__):
                 raise
@@ -246,7 +247,8 @@ class ModelFileContext(WorkerContext):
 
         def loss(samples: int) -> torch.Tensor:
             own = copy_to(with_batch_size(batch, samples), self.device)
-            return workload.loss(model, layout.cast(own))
+            with layout.training():
+                return workload.loss(model, layout.cast(own))
 
         try:
             with Placeholders().counting():

@@ -11,7 +11,7 @@ from autoprec.core.user_code import is_device_error, is_out_of_memory
 from autoprec.step.forwards import widened
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat import targets
-from autoprec.torch_compat.internals import op_call_name, running_node
+from autoprec.torch_compat.internals import custom_function_call, op_call_name, running_node
 from autoprec.torch_compat.patching import Function, Patches
 
 # bf16 first, since the reference has no loss scale to keep fp16's gradients from underflowing.
@@ -32,7 +32,7 @@ class HalfOnly:
     def install(self, patches: Patches) -> None:
         if not (self.names or self._discovers):
             return
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = custom_function_call()
         patches.set(targets.CUSTOM_FUNCTION, classmethod(self._wrap(apply, _function_name)))
         for target in targets.OP_CALLS:
             patches.replace(target, lambda stock: self._wrap(stock, op_call_name))

@@ -51,7 +51,8 @@ Backward = Callable[[Tensor], None]
 
 
 class _Nesting(threading.local):
-    in_a_model = False
+    def __init__(self) -> None:
+        self.in_a_model = False  # Dynamo in torch 2.9 would read a class's default in its place
 
 
 class _Refusing(NamedTuple):
@@ -127,7 +128,7 @@ class Hooks:
         """After any other torch function mode has been entered, since this must be the first."""
         recipe = self.precision.recipe
         if recipe.precision.half_optimizer or recipe.channels_last:
-            self.weight_reads.install()
+            self.weight_reads.install(self.patches)
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
         """The outermost call of a module with weights."""

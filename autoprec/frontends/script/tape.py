@@ -18,7 +18,13 @@ from autoprec.frontends.script.provenance import Provenance
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat import targets
-from autoprec.torch_compat.internals import is_transforming, lifted, storage_owner, version_of
+from autoprec.torch_compat.internals import (
+    custom_function_call,
+    is_transforming,
+    lifted,
+    storage_owner,
+    version_of,
+)
 from autoprec.torch_compat.patching import Function, Patches
 
 _NOT_COMPUTED = ("grad", "_grad", "_base")
@@ -45,12 +51,7 @@ class Tape(overrides.TorchFunctionMode):
 
     def install(self, patches: Patches) -> None:
         """Functions whose insides are hidden, or are no guide to their gradient, are one node."""
-        stock = vars(torch.autograd.Function)["apply"]
-
-        def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-            return stock.__get__(None, kind)(*args, **kwargs)
-
-        patches.set(targets.CUSTOM_FUNCTION, classmethod(self._as_one_node(apply)))
+        patches.set(targets.CUSTOM_FUNCTION, classmethod(self._as_one_node(custom_function_call())))
         for target in targets.OPAQUE_CALLS:
             patches.replace(target, self._as_one_node)
         collectives.install(patches)

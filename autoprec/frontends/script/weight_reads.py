@@ -18,8 +18,10 @@ from autoprec.frontends.script.graph import written_by
 from autoprec.step.channels_last import in_own_layout
 from autoprec.step.own_form import in_own_form, is_reordered, is_rounded, own_strides
 from autoprec.tensors.containers import leaves, map_leaves
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import not_a_frame
 from autoprec.torch_compat.internals import lifted, schema_of
+from autoprec.torch_compat.patching import Arguments, Patches
 
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel")
 _MOVES = ("cpu", "cuda")
@@ -42,7 +44,8 @@ class WeightReads(overrides.TorchFunctionMode):
         self._weights, self.is_on, self._is_stale = weights, False, True
         self._by_memory: Any = weakref.WeakKeyDictionary()
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
+        patches.before(targets.AVERAGED_WEIGHTS, _in_the_average_s_dtypes)
         not_a_frame(WeightReads.__torch_function__, nor_its_calls=True)
         self.is_on = True
         self.__enter__()  # type: ignore[no-untyped-call]
@@ -138,6 +141,13 @@ class WeightReads(overrides.TorchFunctionMode):
         reference = self._by_memory.get(tensor.untyped_storage())
         found: Tensor | None = reference and reference()
         return found
+
+
+def _in_the_average_s_dtypes(arguments: Arguments) -> None:
+    """In torch 2.9, `AveragedModel` refuses half weights before it computes anything."""
+    averages, weights = arguments["tensorlistlist"]
+    pairs = zip(averages, weights, strict=True)
+    arguments["tensorlistlist"] = [averages, [weight.to(one.dtype) for one, weight in pairs]]
 
 
 def _viewed(function: Any, args: Any, kwargs: Any) -> Any:
