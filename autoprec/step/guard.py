@@ -210,7 +210,7 @@ class StepGuard:
         if not step.passes:
             return "Another optimizer had already taken its step, so it was not saved."
         worst = max(step.passes, key=lambda p: p.loss.float().nan_to_num(math.inf).item())
-        rank = f"-rank{ranks.rank()}" if ranks.is_distributed() else ""
+        rank = f"-rank{ranks.rank()}" if ranks.is_distributed() or ranks.rank() else ""
         path = Path(self._guard.folder, f"step-{step.number}{rank}.pt")
         saved = SavedStep(
             step=step.number,

@@ -33,10 +33,7 @@ _PACKED = (torch.uint8, torch.int8, torch.int32)
 def is_half_base(tensor: Tensor, *, in_fp32: bool = True) -> bool:
     is_as_loaded = tensor.dtype in _HALF and own_dtype(tensor) == tensor.dtype
     is_frozen = not tensor.requires_grad or (in_fp32 and state.includes_trained)
-    is_matrix = (
-        isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor) and tensor.ndim > 1
-    )
-    return is_as_loaded and is_frozen and is_matrix and not is_packed(tensor)
+    return is_as_loaded and is_frozen and isinstance(tensor, nn.Parameter) and not is_packed(tensor)
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -63,6 +60,8 @@ def quantised_tensors(model: nn.Module) -> set[Tensor]:
 def recast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == dtype and weight not in distortions:
         return weight
+    if weight.ndim < 2:  # too small to matter, and a norm's custom kernel needs a plain tensor
+        return distortions.get(weight, lambda values: values)(weight).to(dtype)
     if weight.requires_grad:
         trained: Tensor = _WithGradient.apply(weight, dtype)  # type: ignore[no-untyped-call]
         return trained

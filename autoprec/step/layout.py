@@ -84,14 +84,18 @@ class Layout:
         self._spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
         self._covered, roundable, followers = self._reach()
         bases = {t for t in self._covered if is_half_base(t, in_fp32=self.mode is Mode.FP32)}
-        self._bases = bases - self._spared
+        self._bases = bases - self._spared - _weights_of(model, BATCH_NORMS)  # as their statistics
+        # A CPU's autocast, unlike CUDA's, hands these their weights as they are.
+        self._norms = _weights_of(
+            model, (nn.LayerNorm, nn.GroupNorm) if self.device.type == "cpu" else ()
+        )
         self._untouched = self._bases | quantised_tensors(model)
         floats = {t for t in roundable - self._spared if t.dtype in TRAINING_FLOATS}
         self._in_half = floats - self._untouched if self.mode.half_weights else set()
         weights = self._in_half & {*model.parameters()}
         self.masters = weights if self.mode.master_weights else weights & followers
         """They stay in fp32, and each pass gets half copies."""
-        self._recasts = any(weight.dtype != self.compute_dtype for weight in self._bases)
+        self._recasts = any(weight.dtype != self._cast_of(weight) for weight in self._bases)
         # What an fp32 module hands on. Under autocast, a cast would bring an overflow back.
         stores_half = self.mode.half_optimizer and not self.autocasts
         self._handed_on = SimpleNamespace(dtype=self.storage_dtype if stores_half else None)
@@ -106,7 +110,15 @@ class Layout:
     def keep_only(self, modules: set[nn.Module], tensors: set[Tensor]) -> None:
         """The user has dropped the others, and they must not stay in memory."""
         self.fp8_layers = [layer for layer in self.fp8_layers if layer in modules]
-        for name in ("_spared", "_covered", "_bases", "_untouched", "_in_half", "masters"):
+        for name in (
+            "_spared",
+            "_covered",
+            "_bases",
+            "_norms",
+            "_untouched",
+            "_in_half",
+            "masters",
+        ):
             setattr(self, name, getattr(self, name) & tensors)
 
     def under(self, recipe: Recipe) -> "Layout":
@@ -169,7 +181,7 @@ class Layout:
 
         def copy_of(weight: Tensor) -> Tensor:
             if weight in self._bases:
-                return recast(weight, self.compute_dtype)
+                return recast(weight, self._cast_of(weight))
             return weight.to(self.storage_dtype) if weight in self.masters else weight
 
         return swapped(module, copy_of)
@@ -204,8 +216,12 @@ class Layout:
                     stack.enter_context(
                         module.register_forward_pre_hook(widen_arguments, with_kwargs=True)
                     )
-            if self._recasts:
+            if any(weight.dtype != self.compute_dtype for weight in self._bases):
                 stack.enter_context(self.base_in_fp32(self.model))
+            elif self._recasts:
+                stack.enter_context(
+                    swapped(self.model, lambda w: w.float() if w in self._norms else w)
+                )
             if self.mode is Mode.TF32:
                 stack.enter_context(tf32_matmuls(allowed=self._had_tf32))
             stack.enter_context(left_alone(self.model))
@@ -214,6 +230,11 @@ class Layout:
     def cast(self, batch: Any) -> Any:
         """The batch with its floating-point tensors in the dtype of the weights."""
         return cast_floats(batch, self.storage_dtype)
+
+    def _cast_of(self, base: Tensor) -> torch.dtype:
+        is_as_wanted = base.dtype == self.compute_dtype and base not in self._norms
+        is_left_to_autocast = self.autocasts and base.ndim < 2 and not is_as_wanted
+        return torch.float32 if is_left_to_autocast else self.compute_dtype
 
     def _turn_tf32_on(self) -> None:
         if self.mode is Mode.TF32:
@@ -329,6 +350,12 @@ def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -
         and module.weight.dtype in (torch.float32, torch.bfloat16)
         and all(side and side % settings.alignment == 0 for side in module.weight.shape)
     ]
+
+
+def _weights_of(model: nn.Module, kinds: tuple[type, ...]) -> set[Tensor]:
+    return {
+        w for module in model.modules() if isinstance(module, kinds) for w in module.parameters()
+    }
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:

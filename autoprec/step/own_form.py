@@ -70,7 +70,7 @@ def left_alone(model: nn.Module, *, narrows: bool = False) -> Iterator[None]:
     with (
         standing_aside(),
         swapped(model, narrowed if narrows else in_own_form),
-        _whole_buffers(model),
+        _own_buffers(model, narrows),
     ):
         yield
 
@@ -112,32 +112,35 @@ def swapped(
             weights[name] = weight
         for weight, version in versions.items():
             # As by a constraint. A frozen weight's moving average is often kept through `data`.
-            if version_of(copies[weight]) != version or not weight.requires_grad:
+            if version_of(copies[weight]) != version or (
+                not weight.requires_grad and weight.itemsize > 2
+            ):
                 new = copies[weight].detach()  # a master keeps the bits that its copy never had
                 weight.data.copy_(torch.where(weight.data.to(new.dtype) == new, weight.data, new))
 
 
 @contextmanager
-def _whole_buffers(model: nn.Module) -> Iterator[None]:
+def _own_buffers(model: nn.Module, narrows: bool) -> Iterator[None]:
     """In place, since a call may update them."""
-    rounded = [
-        (module, name, buffer.dtype)
+    changed = [
+        (module, name, buffer.dtype, torch.float32 if is_rounded(buffer) else own_dtype(buffer))
         for module in model.modules()
         for name, buffer in buffer_slots(module).items()
-        if buffer is not None and is_rounded(buffer)
+        if buffer is not None and own_dtype(buffer) != buffer.dtype
+        if is_rounded(buffer) or (narrows and not isinstance(module, BatchNorm))
     ]
 
-    def convert(wide: bool) -> None:
+    def convert(to_own: bool) -> None:
         with torch.inference_mode(False):
-            for module, name, dtype in rounded:
+            for module, name, dtype, own in changed:
                 buffer = buffer_slots(module)[name]
                 if buffer is not None and buffer.is_inference():  # the call has replaced it
                     buffer = buffer_slots(module)[name] = buffer.clone()
-                if buffer is not None and buffer.dtype in (dtype, torch.float32):
-                    store_as(buffer, torch.float32 if wide else dtype)
+                if buffer is not None and buffer.dtype in (dtype, own):
+                    store_as(buffer, own if to_own else dtype)
 
-    convert(wide=True)
+    convert(to_own=True)
     try:
         yield
     finally:
-        convert(wide=False)
+        convert(to_own=False)

@@ -4,16 +4,16 @@ from types import SimpleNamespace
 
 from torch import Tensor, distributed
 
-state = SimpleNamespace(are_uneven=False)
-"""While some ranks may have finished, none is asked anything. They share only DDP's gradients."""
+state = SimpleNamespace(are_uneven=False, is_alone=False)
+"""Uneven ranks share only DDP's gradients. A rank that works alone shares nothing."""
 
 
 def is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
+    return _has_a_group() and not state.is_alone
 
 
 def rank() -> int:
-    return distributed.get_rank() if is_distributed() else 0
+    return distributed.get_rank() if _has_a_group() else 0
 
 
 def count() -> int:
@@ -31,3 +31,7 @@ def mean(values: Tensor) -> Tensor:
 def lowest(values: Tensor) -> Tensor:
     distributed.all_reduce(values, distributed.ReduceOp.MIN)
     return values
+
+
+def _has_a_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

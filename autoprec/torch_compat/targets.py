@@ -34,6 +34,7 @@ AUTOCAST_EXIT = "torch:autocast.__exit__"
 
 # Calls whose insides a torch function mode does not see.
 CUSTOM_FUNCTION = "torch.autograd:Function.apply"
+MODULE_BODY = "torch.nn:Module._call_impl"
 OP_CALLS = ("torch._ops:OpOverload.__call__", "torch._ops:OpOverloadPacket.__call__")
 OPAQUE_CALLS = (
     "torch.jit:ScriptFunction.__call__",

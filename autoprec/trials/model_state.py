@@ -66,7 +66,7 @@ def shrink(weights: Iterable[Tensor], factor: float) -> None:
 
 def _disturbed(share: float, key: int, values: Tensor) -> Tensor:
     """As in rounding, the error depends on the value alone, so every view of a weight agrees."""
-    scrambled = values.view(torch.int16).bitwise_xor(key).mul_(key | 1)
+    scrambled = values.detach().view(torch.int16).bitwise_xor(key).mul_(key | 1)
     return scrambled.float().mul_(share / _PATTERNS).add_(1).mul_(values)
 
 

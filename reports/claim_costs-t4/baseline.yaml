@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/claim_costs.py
 recipe:
   precision: fp16-mixed
   keep_fp32: []
@@ -19,21 +17,15 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: true
+changes:
+- 'scale 2^-8: without this, overflow (backward, step 1).'
+- 'fused optimizer: 1.10x the speed without it (estimated).'
+summary: 'fp16-mixed is slower than fp32: 0.77x its speed, estimated for the Tesla T4. Still, fp16-mixed with scale 2^-8, fused optimizer passes, in 81% of the memory. The estimate for fp16-mixed ranges from 0.55x to 1.08x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/claim_costs.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: t4
   precision:
@@ -42,15 +34,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: Tesla T4
   kind: cuda
@@ -58,19 +46,7 @@ hardware:
   compute_capability: '7.5'
   tensor_cores: true
   memory_gib: 16.0
-  precisions:
-    fp32: unaccelerated
-    tf32: unavailable
-    bf16-mixed: unaccelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: unaccelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The Tesla T4 has Tensor Cores for fp16 only.
-  - 'Native bf16 and TF32 need compute capability 8.0: here bf16 arithmetic is emulated and slower than
-    fp32, and there is no TF32.'
+  precisions: {fp32: unaccelerated, tf32: unavailable, bf16-mixed: unaccelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: unaccelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -89,87 +65,27 @@ evidence:
   fp32_untrained_loss: 114791000.0
   metric: null
   fp32_metric: null
+  metrics: []
+  evaluates_finitely: null
   headroom: 6376.05
   lowest_loss_scale: 0.00195312
   performance:
     speed_source: estimated
-    step_ms: 0.924765
-    speedup: 0.794766
+    step_ms: 0.950866
+    speedup: 0.77295
     speedup_interval: null
-    speedup_range:
-    - 0.56769
-    - 1.11267
-    step_ms_range:
-    - 0.61651
-    - 1.38715
-    estimator: 2
+    speedup_range: [0.552107, 1.08213]
+    step_ms_range: [0.633911, 1.4263]
+    estimator: 3
     bound: launch
     memory_bytes: 33584
     memory_source: estimated
     reduced_share: 1.0
     fits: true
     largest_batch: 65536
-summary: 'fp16-mixed is slower than fp32: 0.79x its speed, estimated for the Tesla T4. Still, fp16-mixed
-  with scale 2^-8, fused optimizer passes, in 81% of the memory. The estimate for fp16-mixed ranges from
-  0.57x to 1.11x, so the card must decide: tune again on it, without --target.'
-changes:
-- 'scale 2^-8: without this, overflow (backward, step 1).'
-- 'fused optimizer: 1.11x the speed without it (estimated).'
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 0.734972
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 0.489981
-    - 1.10246
-    estimator: 2
-    bound: launch
-    memory_bytes: 41656
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: fp16-mixed
-  status: recommended
-  reason: ''
-  changes:
-  - scale 2^-8
-  - fused optimizer
-  performance:
-    speed_source: estimated
-    step_ms: 0.924765
-    speedup: 0.794766
-    speedup_interval: null
-    speedup_range:
-    - 0.56769
-    - 1.11267
-    step_ms_range:
-    - 0.61651
-    - 1.38715
-    estimator: 2
-    bound: launch
-    memory_bytes: 33584
-    memory_source: estimated
-    reduced_share: 1.0
-    fits: true
-    largest_batch: 65536
-  gap: 6.80503e-07
-  gap_scatter: null
-  gradient_error: 0.000525685
-  control_gradient_error: null
-  headroom: 6376.05
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 0.734972, speedup: 1.0, step_ms_range: [0.489981, 1.10246], estimator: 3, bound: launch, memory_bytes: 41656, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: fp16-mixed, status: recommended, reason: '', changes: [scale 2^-8, fused optimizer], performance: {speed_source: estimated, step_ms: 0.950866, speedup: 0.77295, speedup_range: [0.552107, 1.08213], step_ms_range: [0.633911, 1.4263], estimator: 3, bound: launch, memory_bytes: 33584, memory_source: estimated, reduced_share: 1.0, largest_batch: 65536}, gap: 6.80503e-07, gradient_error: 0.000525685, headroom: 6376.05}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/digits_cnn.py
 recipe:
   precision: fp16-mixed
   keep_fp32: []
@@ -19,21 +17,13 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: false
+changes: []
+summary: 'fp16-mixed is slower than fp32: 0.85x its speed, estimated for the Tesla T4. Still, fp16-mixed passes, in 63% of the memory. The estimate for fp16-mixed ranges from 0.61x to 1.19x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/digits_cnn.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: t4
   precision:
@@ -42,15 +32,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: Tesla T4
   kind: cuda
@@ -58,19 +44,7 @@ hardware:
   compute_capability: '7.5'
   tensor_cores: true
   memory_gib: 16.0
-  precisions:
-    fp32: unaccelerated
-    tf32: unavailable
-    bf16-mixed: unaccelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: unaccelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The Tesla T4 has Tensor Cores for fp16 only.
-  - 'Native bf16 and TF32 need compute capability 8.0: here bf16 arithmetic is emulated and slower than
-    fp32, and there is no TF32.'
+  precisions: {fp32: unaccelerated, tf32: unavailable, bf16-mixed: unaccelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: unaccelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -89,83 +63,27 @@ evidence:
   fp32_untrained_loss: 2.30365
   metric: 0.949219
   fp32_metric: 0.949219
+  metrics: []
+  evaluates_finitely: null
   headroom: 5020.67
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
-    step_ms: 1.74269
-    speedup: 0.860351
+    step_ms: 1.76879
+    speedup: 0.847655
     speedup_interval: null
-    speedup_range:
-    - 0.614536
-    - 1.20449
-    step_ms_range:
-    - 1.1618
-    - 2.61404
-    estimator: 2
+    speedup_range: [0.605468, 1.18672]
+    step_ms_range: [1.1792, 2.65319]
+    estimator: 3
     bound: launch
     memory_bytes: 228452
     memory_source: estimated
     reduced_share: 1.0
     fits: true
     largest_batch: 65536
-summary: 'fp16-mixed is slower than fp32: 0.86x its speed, estimated for the Tesla T4. Still, fp16-mixed
-  passes, in 63% of the memory. The estimate for fp16-mixed ranges from 0.61x to 1.20x, so the card must
-  decide: tune again on it, without --target.'
-changes: []
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 1.49933
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 0.999552
-    - 2.24899
-    estimator: 2
-    bound: launch
-    memory_bytes: 361168
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: fp16-mixed
-  status: recommended
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 1.74269
-    speedup: 0.860351
-    speedup_interval: null
-    speedup_range:
-    - 0.614536
-    - 1.20449
-    step_ms_range:
-    - 1.1618
-    - 2.61404
-    estimator: 2
-    bound: launch
-    memory_bytes: 228452
-    memory_source: estimated
-    reduced_share: 1.0
-    fits: true
-    largest_batch: 65536
-  gap: 0.000113985
-  gap_scatter: null
-  gradient_error: 0.0069224
-  control_gradient_error: null
-  headroom: 5020.67
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 1.49933, speedup: 1.0, step_ms_range: [0.999552, 2.24899], estimator: 3, bound: launch, memory_bytes: 361168, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: fp16-mixed, status: recommended, reason: '', performance: {speed_source: estimated, step_ms: 1.76879, speedup: 0.847655, speedup_range: [0.605468, 1.18672], step_ms_range: [1.1792, 2.65319], estimator: 3, bound: launch, memory_bytes: 228452, memory_source: estimated, reduced_share: 1.0, largest_batch: 65536}, gap: 0.000113985, gradient_error: 0.0069224, headroom: 5020.67}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

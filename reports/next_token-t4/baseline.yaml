@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/next_token.py
 recipe:
   precision: fp16-mixed
   keep_fp32: []
@@ -19,21 +17,14 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: true
+changes:
+- 'fused optimizer: 1.05x the speed without it (estimated).'
+summary: 'fp16-mixed is slower than fp32: 0.83x its speed, estimated for the Tesla T4. Still, fp16-mixed with fused optimizer passes, in 71% of the memory. The estimate for fp16-mixed ranges from 0.59x to 1.16x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/next_token.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: t4
   precision:
@@ -42,15 +33,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: Tesla T4
   kind: cuda
@@ -58,19 +45,7 @@ hardware:
   compute_capability: '7.5'
   tensor_cores: true
   memory_gib: 16.0
-  precisions:
-    fp32: unaccelerated
-    tf32: unavailable
-    bf16-mixed: unaccelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: unaccelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The Tesla T4 has Tensor Cores for fp16 only.
-  - 'Native bf16 and TF32 need compute capability 8.0: here bf16 arithmetic is emulated and slower than
-    fp32, and there is no TF32.'
+  precisions: {fp32: unaccelerated, tf32: unavailable, bf16-mixed: unaccelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: unaccelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -89,85 +64,27 @@ evidence:
   fp32_untrained_loss: 2.58025
   metric: null
   fp32_metric: null
+  metrics: []
+  evaluates_finitely: null
   headroom: 809.316
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
-    step_ms: 1.87361
-    speedup: 0.841628
+    step_ms: 1.89971
+    speedup: 0.830064
     speedup_interval: null
-    speedup_range:
-    - 0.601163
-    - 1.17828
-    step_ms_range:
-    - 1.24907
-    - 2.81042
-    estimator: 2
+    speedup_range: [0.592903, 1.16209]
+    step_ms_range: [1.26648, 2.84957]
+    estimator: 3
     bound: launch
     memory_bytes: 280986
     memory_source: estimated
     reduced_share: 1.0
     fits: true
     largest_batch: 65536
-summary: 'fp16-mixed is slower than fp32: 0.84x its speed, estimated for the Tesla T4. Still, fp16-mixed
-  with fused optimizer passes, in 71% of the memory. The estimate for fp16-mixed ranges from 0.60x to
-  1.18x, so the card must decide: tune again on it, without --target.'
-changes:
-- 'fused optimizer: 1.05x the speed without it (estimated).'
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 1.57688
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 1.05126
-    - 2.36533
-    estimator: 2
-    bound: launch
-    memory_bytes: 393596
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: fp16-mixed
-  status: recommended
-  reason: ''
-  changes:
-  - fused optimizer
-  performance:
-    speed_source: estimated
-    step_ms: 1.87361
-    speedup: 0.841628
-    speedup_interval: null
-    speedup_range:
-    - 0.601163
-    - 1.17828
-    step_ms_range:
-    - 1.24907
-    - 2.81042
-    estimator: 2
-    bound: launch
-    memory_bytes: 280986
-    memory_source: estimated
-    reduced_share: 1.0
-    fits: true
-    largest_batch: 65536
-  gap: -4.20248e-05
-  gap_scatter: null
-  gradient_error: 0.00247069
-  control_gradient_error: null
-  headroom: 809.316
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 1.57688, speedup: 1.0, step_ms_range: [1.05126, 2.36533], estimator: 3, bound: launch, memory_bytes: 393596, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: fp16-mixed, status: recommended, reason: '', changes: [fused optimizer], performance: {speed_source: estimated, step_ms: 1.89971, speedup: 0.830064, speedup_range: [0.592903, 1.16209], step_ms_range: [1.26648, 2.84957], estimator: 3, bound: launch, memory_bytes: 280986, memory_source: estimated, reduced_share: 1.0, largest_batch: 65536}, gap: -4.20248e-05, gradient_error: 0.00247069, headroom: 809.316}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

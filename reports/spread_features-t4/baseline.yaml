@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/spread_features.py
 recipe:
   precision: fp16-mixed
   keep_fp32:
@@ -21,21 +19,15 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: true
+changes:
+- 'trunk.4, trunk.6 in fp32 (41.7% of the parameters): without this, growth in trunk.6 (forward, step 317).'
+- 'fused optimizer: 1.06x the speed without it (estimated).'
+summary: 'fp16-mixed is slower than fp32: 0.87x its speed, estimated for the Tesla T4. Still, fp16-mixed with 2 fp32 modules, fused optimizer passes, in 86% of the memory. The estimate for fp16-mixed ranges from 0.62x to 1.22x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/spread_features.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: t4
   precision:
@@ -44,15 +36,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: Tesla T4
   kind: cuda
@@ -60,19 +48,7 @@ hardware:
   compute_capability: '7.5'
   tensor_cores: true
   memory_gib: 16.0
-  precisions:
-    fp32: unaccelerated
-    tf32: unavailable
-    bf16-mixed: unaccelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: unaccelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The Tesla T4 has Tensor Cores for fp16 only.
-  - 'Native bf16 and TF32 need compute capability 8.0: here bf16 arithmetic is emulated and slower than
-    fp32, and there is no TF32.'
+  precisions: {fp32: unaccelerated, tf32: unavailable, bf16-mixed: unaccelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: unaccelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -91,88 +67,27 @@ evidence:
   fp32_untrained_loss: 2.30293
   metric: null
   fp32_metric: null
+  metrics: []
+  evaluates_finitely: null
   headroom: 128.945
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
-    step_ms: 2.16592
-    speedup: 0.879535
+    step_ms: 2.19203
+    speedup: 0.869062
     speedup_interval: null
-    speedup_range:
-    - 0.628239
-    - 1.23135
-    step_ms_range:
-    - 1.44395
-    - 3.24889
-    estimator: 2
+    speedup_range: [0.620759, 1.21669]
+    step_ms_range: [1.46135, 3.28804]
+    estimator: 3
     bound: launch
     memory_bytes: 263644
     memory_source: estimated
     reduced_share: 0.537721
     fits: true
     largest_batch: 65536
-summary: 'fp16-mixed is slower than fp32: 0.88x its speed, estimated for the Tesla T4. Still, fp16-mixed
-  with 2 fp32 modules, fused optimizer passes, in 86% of the memory. The estimate for fp16-mixed ranges
-  from 0.63x to 1.23x, so the card must decide: tune again on it, without --target.'
-changes:
-- 'trunk.4, trunk.6 in fp32 (41.7% of the parameters): without this, growth in trunk.6 (forward, step
-  317).'
-- 'fused optimizer: 1.06x the speed without it (estimated).'
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 1.90501
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 1.27
-    - 2.85751
-    estimator: 2
-    bound: launch
-    memory_bytes: 307580
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: fp16-mixed
-  status: recommended
-  reason: ''
-  changes:
-  - 2 fp32 modules
-  - fused optimizer
-  performance:
-    speed_source: estimated
-    step_ms: 2.16592
-    speedup: 0.879535
-    speedup_interval: null
-    speedup_range:
-    - 0.628239
-    - 1.23135
-    step_ms_range:
-    - 1.44395
-    - 3.24889
-    estimator: 2
-    bound: launch
-    memory_bytes: 263644
-    memory_source: estimated
-    reduced_share: 0.537721
-    fits: true
-    largest_batch: 65536
-  gap: -0.000101075
-  gap_scatter: null
-  gradient_error: 0.00304646
-  control_gradient_error: null
-  headroom: 128.945
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 1.90501, speedup: 1.0, step_ms_range: [1.27, 2.85751], estimator: 3, bound: launch, memory_bytes: 307580, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: fp16-mixed, status: recommended, reason: '', changes: [2 fp32 modules, fused optimizer], performance: {speed_source: estimated, step_ms: 2.19203, speedup: 0.869062, speedup_range: [0.620759, 1.21669], step_ms_range: [1.46135, 3.28804], estimator: 3, bound: launch, memory_bytes: 263644, memory_source: estimated, reduced_share: 0.537721, largest_batch: 65536}, gap: -0.000101075, gradient_error: 0.00304646, headroom: 128.945}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/survey_weights.py
 recipe:
   precision: fp16-mixed
   keep_fp32: []
@@ -19,21 +17,14 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: true
+changes:
+- 'fused optimizer: 1.08x the speed without it (estimated).'
+summary: 'fp16-mixed is slower than fp32: 0.81x its speed, estimated for the Tesla T4. Still, fp16-mixed with fused optimizer passes, in 85% of the memory. The estimate for fp16-mixed ranges from 0.58x to 1.13x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/survey_weights.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: t4
   precision:
@@ -42,15 +33,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: Tesla T4
   kind: cuda
@@ -58,19 +45,7 @@ hardware:
   compute_capability: '7.5'
   tensor_cores: true
   memory_gib: 16.0
-  precisions:
-    fp32: unaccelerated
-    tf32: unavailable
-    bf16-mixed: unaccelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: unaccelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The Tesla T4 has Tensor Cores for fp16 only.
-  - 'Native bf16 and TF32 need compute capability 8.0: here bf16 arithmetic is emulated and slower than
-    fp32, and there is no TF32.'
+  precisions: {fp32: unaccelerated, tf32: unavailable, bf16-mixed: unaccelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: unaccelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -89,85 +64,27 @@ evidence:
   fp32_untrained_loss: 1.39872e-06
   metric: 0.898438
   fp32_metric: 0.898438
+  metrics: []
+  evaluates_finitely: null
   headroom: 7297.23
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
-    step_ms: 1.33939
-    speedup: 0.8264
+    step_ms: 1.36549
+    speedup: 0.810604
     speedup_interval: null
-    speedup_range:
-    - 0.590286
-    - 1.15696
-    step_ms_range:
-    - 0.892924
-    - 2.00908
-    estimator: 2
+    speedup_range: [0.579003, 1.13485]
+    step_ms_range: [0.910325, 2.04823]
+    estimator: 3
     bound: launch
     memory_bytes: 160196
     memory_source: estimated
     reduced_share: 1.0
     fits: true
     largest_batch: 65536
-summary: 'fp16-mixed is slower than fp32: 0.83x its speed, estimated for the Tesla T4. Still, fp16-mixed
-  with fused optimizer passes, in 85% of the memory. The estimate for fp16-mixed ranges from 0.59x to
-  1.16x, so the card must decide: tune again on it, without --target.'
-changes:
-- 'fused optimizer: 1.08x the speed without it (estimated).'
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 1.10687
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 0.737913
-    - 1.6603
-    estimator: 2
-    bound: launch
-    memory_bytes: 188004
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: fp16-mixed
-  status: recommended
-  reason: ''
-  changes:
-  - fused optimizer
-  performance:
-    speed_source: estimated
-    step_ms: 1.33939
-    speedup: 0.8264
-    speedup_interval: null
-    speedup_range:
-    - 0.590286
-    - 1.15696
-    step_ms_range:
-    - 0.892924
-    - 2.00908
-    estimator: 2
-    bound: launch
-    memory_bytes: 160196
-    memory_source: estimated
-    reduced_share: 1.0
-    fits: true
-    largest_batch: 65536
-  gap: -5.44267e-07
-  gap_scatter: null
-  gradient_error: 0.000568474
-  control_gradient_error: null
-  headroom: 7297.23
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 1.10687, speedup: 1.0, step_ms_range: [0.737913, 1.6603], estimator: 3, bound: launch, memory_bytes: 188004, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: fp16-mixed, status: recommended, reason: '', changes: [fused optimizer], performance: {speed_source: estimated, step_ms: 1.36549, speedup: 0.810604, speedup_range: [0.579003, 1.13485], step_ms_range: [0.910325, 2.04823], estimator: 3, bound: launch, memory_bytes: 160196, memory_source: estimated, reduced_share: 1.0, largest_batch: 65536}, gap: -5.44267e-07, gradient_error: 0.000568474, headroom: 7297.23}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

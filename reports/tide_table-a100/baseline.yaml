@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/tide_table.py
 recipe:
   precision: bf16-mixed
   keep_fp32:
@@ -17,21 +15,15 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: true
+changes:
+- 'clock in fp32 (no parameters): without this, rounding in clock (forward, step 10).'
+- 'fused optimizer: 1.11x the speed without it (estimated).'
+summary: 'bf16-mixed is slower than fp32: 0.95x its speed, estimated for the NVIDIA A100-SXM4-40GB. Still, bf16-mixed with 1 fp32 module, fused optimizer passes, in 61% of the memory. The estimate for bf16-mixed ranges from 0.68x to 1.33x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/tide_table.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: a100
   precision:
@@ -40,15 +32,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: NVIDIA A100-SXM4-40GB
   kind: cuda
@@ -56,17 +44,7 @@ hardware:
   compute_capability: '8.0'
   tensor_cores: true
   memory_gib: 40.0
-  precisions:
-    fp32: unaccelerated
-    tf32: accelerated
-    bf16-mixed: accelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: accelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The NVIDIA A100-SXM4-40GB has Tensor Cores for fp16, bf16 and TF32. fp8 needs capability 8.9.
+  precisions: {fp32: unaccelerated, tf32: accelerated, bf16-mixed: accelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: accelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -85,6 +63,8 @@ evidence:
   fp32_untrained_loss: 0.818711
   metric: null
   fp32_metric: null
+  metrics: []
+  evaluates_finitely: null
   headroom: null
   lowest_loss_scale: null
   performance:
@@ -92,80 +72,18 @@ evidence:
     step_ms: 0.869778
     speedup: 0.949312
     speedup_interval: null
-    speedup_range:
-    - 0.67808
-    - 1.32904
-    step_ms_range:
-    - 0.579852
-    - 1.30467
-    estimator: 2
+    speedup_range: [0.67808, 1.32904]
+    step_ms_range: [0.579852, 1.30467]
+    estimator: 3
     bound: launch
     memory_bytes: 32258
     memory_source: estimated
     reduced_share: 0.995261
     fits: true
     largest_batch: 65536
-summary: 'bf16-mixed is slower than fp32: 0.95x its speed, estimated for the NVIDIA A100-SXM4-40GB. Still,
-  bf16-mixed with 1 fp32 module, fused optimizer passes, in 61% of the memory. The estimate for bf16-mixed
-  ranges from 0.68x to 1.33x, so the card must decide: tune again on it, without --target.'
-changes:
-- 'clock in fp32 (no parameters): without this, rounding in clock (forward, step 10).'
-- 'fused optimizer: 1.11x the speed without it (estimated).'
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 0.82569
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 0.55046
-    - 1.23854
-    estimator: 2
-    bound: launch
-    memory_bytes: 52868
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: bf16-mixed
-  status: recommended
-  reason: ''
-  changes:
-  - 1 fp32 module
-  - fused optimizer
-  performance:
-    speed_source: estimated
-    step_ms: 0.869778
-    speedup: 0.949312
-    speedup_interval: null
-    speedup_range:
-    - 0.67808
-    - 1.32904
-    step_ms_range:
-    - 0.579852
-    - 1.30467
-    estimator: 2
-    bound: launch
-    memory_bytes: 32258
-    memory_source: estimated
-    reduced_share: 0.995261
-    fits: true
-    largest_batch: 65536
-  gap: -3.55006e-05
-  gap_scatter: null
-  gradient_error: 0.0263817
-  control_gradient_error: null
-  headroom: null
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 0.82569, speedup: 1.0, step_ms_range: [0.55046, 1.23854], estimator: 3, bound: launch, memory_bytes: 52868, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: bf16-mixed, status: recommended, reason: '', changes: [1 fp32 module, fused optimizer], performance: {speed_source: estimated, step_ms: 0.869778, speedup: 0.949312, speedup_range: [0.67808, 1.32904], step_ms_range: [0.579852, 1.30467], estimator: 3, bound: launch, memory_bytes: 32258, memory_source: estimated, reduced_share: 0.995261, largest_batch: 65536}, gap: -3.55006e-05, gradient_error: 0.0263817}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -1,6 +1,4 @@
 # Written by `autoprec tune`. Commit it: `autoprec check` holds the code to it.
-format: 2
-model: ../../suites/cases/tone_detector.py
 recipe:
   precision: fp16-mixed
   keep_fp32:
@@ -20,21 +18,15 @@ recipe:
   channels_last: false
   compile: false
   fused_optimizer: true
+changes:
+- 'envelope in fp32 (no parameters): without this, underflow in envelope (backward, step 1).'
+- 'fused optimizer: 1.07x the speed without it (estimated).'
+summary: 'fp16-mixed is slower than fp32: 0.82x its speed, estimated for the Tesla T4. Still, fp16-mixed with 1 fp32 module, fused optimizer passes, in 105% of the memory. The estimate for fp16-mixed ranges from 0.58x to 1.15x, so the card must decide: tune again on it, without --target.'
+format: 3
+model: ../../suites/cases/tone_detector.py
+half_only: []
 reference:
   precision: fp32
-  keep_fp32: []
-  loss_scale: null
-  eps: null
-  clip_norm: null
-  lr_scale: 1.0
-  warmup_steps: 0
-  amsgrad: false
-  autocast_cache: false
-  small_updates: null
-  fp8: null
-  channels_last: false
-  compile: false
-  fused_optimizer: false
 options:
   target: t4
   precision:
@@ -43,15 +35,11 @@ options:
   compile: false
   tolerance: 0.01
   metric_tolerance: 0.01
-  pin: []
   steps: 60
   val_batches: 16
-  trial_batch: null
   seed: 0
   trials: 0
-  clip_norm: null
   accumulate: 1
-  checkpoint: null
 hardware:
   name: Tesla T4
   kind: cuda
@@ -59,19 +47,7 @@ hardware:
   compute_capability: '7.5'
   tensor_cores: true
   memory_gib: 16.0
-  precisions:
-    fp32: unaccelerated
-    tf32: unavailable
-    bf16-mixed: unaccelerated
-    fp16-mixed: accelerated
-    fp16-master: accelerated
-    bf16-true: unaccelerated
-    fp16-true: accelerated
-    fp8-mixed: unavailable
-  notes:
-  - The Tesla T4 has Tensor Cores for fp16 only.
-  - 'Native bf16 and TF32 need compute capability 8.0: here bf16 arithmetic is emulated and slower than
-    fp32, and there is no TF32.'
+  precisions: {fp32: unaccelerated, tf32: unavailable, bf16-mixed: unaccelerated, fp16-mixed: accelerated, fp16-master: accelerated, bf16-true: unaccelerated, fp16-true: accelerated, fp8-mixed: unavailable}
 numerics: emulated
 evidence:
   seeds: 2
@@ -90,87 +66,27 @@ evidence:
   fp32_untrained_loss: 1.40552
   metric: 1.0
   fp32_metric: 1.0
+  metrics: []
+  evaluates_finitely: null
   headroom: 6071.33
   lowest_loss_scale: 65536.0
   performance:
     speed_source: estimated
-    step_ms: 1.54658
-    speedup: 0.832455
+    step_ms: 1.57268
+    speedup: 0.818639
     speedup_interval: null
-    speedup_range:
-    - 0.594611
-    - 1.16544
-    step_ms_range:
-    - 1.03105
-    - 2.31987
-    estimator: 2
+    speedup_range: [0.584742, 1.14609]
+    step_ms_range: [1.04845, 2.35902]
+    estimator: 3
     bound: launch
     memory_bytes: 134240
     memory_source: estimated
     reduced_share: 1.0
     fits: true
     largest_batch: 65536
-summary: 'fp16-mixed is slower than fp32: 0.83x its speed, estimated for the Tesla T4. Still, fp16-mixed
-  with 1 fp32 module, fused optimizer passes, in 105% of the memory. The estimate for fp16-mixed ranges
-  from 0.59x to 1.17x, so the card must decide: tune again on it, without --target.'
-changes:
-- 'envelope in fp32 (no parameters): without this, underflow in envelope (backward, step 1).'
-- 'fused optimizer: 1.07x the speed without it (estimated).'
 candidates:
-- precision: fp32
-  status: reference
-  reason: ''
-  changes: []
-  performance:
-    speed_source: estimated
-    step_ms: 1.28746
-    speedup: 1.0
-    speedup_interval: null
-    speedup_range: null
-    step_ms_range:
-    - 0.858304
-    - 1.93118
-    estimator: 2
-    bound: launch
-    memory_bytes: 127324
-    memory_source: estimated
-    reduced_share: 0.0
-    fits: true
-    largest_batch: 65536
-  gap: null
-  gap_scatter: null
-  gradient_error: null
-  control_gradient_error: null
-  headroom: null
-- precision: fp16-mixed
-  status: recommended
-  reason: ''
-  changes:
-  - 1 fp32 module
-  - fused optimizer
-  performance:
-    speed_source: estimated
-    step_ms: 1.54658
-    speedup: 0.832455
-    speedup_interval: null
-    speedup_range:
-    - 0.594611
-    - 1.16544
-    step_ms_range:
-    - 1.03105
-    - 2.31987
-    estimator: 2
-    bound: launch
-    memory_bytes: 134240
-    memory_source: estimated
-    reduced_share: 1.0
-    fits: true
-    largest_batch: 65536
-  gap: 0.00135732
-  gap_scatter: null
-  gradient_error: 0.000809009
-  control_gradient_error: null
-  headroom: 6071.33
+- {precision: fp32, status: reference, reason: '', performance: {speed_source: estimated, step_ms: 1.28746, speedup: 1.0, step_ms_range: [0.858304, 1.93118], estimator: 3, bound: launch, memory_bytes: 127324, memory_source: estimated, reduced_share: 0.0, largest_batch: 65536}}
+- {precision: fp16-mixed, status: recommended, reason: '', changes: [1 fp32 module, fused optimizer], performance: {speed_source: estimated, step_ms: 1.57268, speedup: 0.818639, speedup_range: [0.584742, 1.14609], step_ms_range: [1.04845, 2.35902], estimator: 3, bound: launch, memory_bytes: 134240, memory_source: estimated, reduced_share: 1.0, largest_batch: 65536}, gap: 0.00135732, gradient_error: 0.000809009, headroom: 6071.33}
 versions:
   python: 3.11.7
   torch: 2.13.0+cpu

@@ -141,6 +141,7 @@ def as_if_measured_on(path, hardware):
     save_baseline(saved.replace(**changes), path)
 
 
+@pytest.mark.slow
 def test_a_baseline_from_an_absent_gpu_has_its_numerics_emulated(checkout):
     baseline = checkout("sensor_events")
     as_if_measured_on(baseline, find_gpu("t4").describe().replace(name="A GPU in no catalogue"))
@@ -174,6 +175,7 @@ def test_speed_is_gated_on_the_same_hardware_against_the_saved_ratio(model_file)
         assert rows(check())["speed-up"] == status
 
 
+@pytest.mark.slow
 def test_a_baseline_that_knows_fewer_modes_keeps_its_speed_gate(model_file):
     options = {"device": "cpu", "precision": "bf16-mixed", "steps": 18, "progress": False}
     path = model_file().parent / autoprec.tune(model_file(), **options).baseline

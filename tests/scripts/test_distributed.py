@@ -3,6 +3,7 @@
 import re
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +91,25 @@ def centre(module, inputs, output):
         return (output - torch.cat(everyone).mean(0)) / spread
     step or model[0].register_forward_hook(centre)
     F.cross_entropy(ddp(x), y).backward()"""
-    result = tune(torchrun(1000, backward), steps=12)
+    command = torchrun(12, backward)
+    with Path("train.py").open("a") as script:
+        script.write("dist.destroy_process_group()")
+    result = tune(command, steps=12)
     assert result.status == "recommended"
     assert 0 < result.evidence.gradient_error < 0.01
+
+
+@pytest.mark.slow
+def test_a_model_that_only_one_rank_trains_waits_for_no_other(torchrun, run):
+    backward = """F.cross_entropy(ddp(x), y).backward()
+    if rank == 0 and step == 0:
+        probe = nn.Linear(16, 4)
+        own = torch.optim.SGD(probe.parameters())
+    if rank == 0:
+        own.zero_grad()
+        (F.cross_entropy(probe(x), y) * (1e38 if step == 2 else 1)).backward()
+        own.step()"""
+    recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256}}
+    first, second = results(run(recipe, torchrun(6, backward)))
+    assert first == second
+    assert first.endswith(" 5")  # the overflow came within its step, so every rank skips that

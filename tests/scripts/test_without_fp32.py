@@ -6,6 +6,8 @@ import autoprec
 from autoprec.jobs.baseline import load_baseline
 
 KERNEL = """
+from torch.utils.checkpoint import checkpoint
+
 class Kernel(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -15,17 +17,26 @@ class Kernel(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        assert gradient.dtype == context.saved_tensors[0].dtype
-        return gradient * (context.saved_tensors[0] > 0)
+        (x,) = context.saved_tensors
+        assert gradient.dtype == x.dtype
+        return gradient * (x > 0)
+
+
+class Picky(nn.Module):
+    def forward(self, x):
+        assert x.itemsize == 2
+        return x.tanh()
 
 
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.last = nn.Linear(16, 32), nn.Linear(32, 4)
+        self.picky = Picky()
 
     def forward(self, x):
-        return self.last(Kernel.apply(self.first(x)))
+        block = lambda x: Kernel.apply(self.first(x))
+        return self.last(checkpoint(block, x, use_reentrant=False) + self.picky(self.first(x)))
 
 
 model = Net()
@@ -47,7 +58,7 @@ def test_the_reference_is_fp32_around_a_kernel_that_takes_only_half(script, tune
     assert (result.status, result.recipe.keep_fp32) == ("recommended", ())
     assert 1e-4 < result.evidence.gradient_error < 0.05  # so the reference was not bf16 itself
     assert any("fp32 around Kernel" in note for note in result.main_notes)
-    assert load_baseline(project / result.baseline).half_only == ("Kernel",)
+    assert load_baseline(project / result.baseline).half_only == ("Kernel", "Picky")
 
 
 # They stand in for a card: the first has no room for fp32 activations, the second for fp32 weights.
@@ -110,7 +121,7 @@ def test_a_frozen_base_keeps_its_bits_and_is_evaluated_as_written(script, run, m
     optimizer.step()
     with torch.no_grad():
         model.eval()(x.bfloat16())
-    print(model.base[0].weight.dtype, torch.equal(model.base[0].weight, before))
+    print(*{w.dtype for w in model.base.parameters()}, torch.equal(model.base[0].weight, before))
     """
     printed = run({"precision": mode}, script(loop, LORA)).stdout.split()
     assert printed == [f"torch.{dtype}", "torch.bfloat16", "torch.bfloat16", "True"]

@@ -25,14 +25,26 @@ class Exchange(NamedTuple):
 
 class Collectives:
     def __init__(self) -> None:
-        self.is_alone = False
-        """In a replay. The other ranks are not making it, so none may be waited for."""
+        self._is_alone = False
+        self._last_answers: dict[str, Any] = {}
         self._record: list[Exchange] | None = None
         self._unplayed: Iterator[Exchange] = iter(())
 
     def install(self, patches: Patches) -> None:
-        for name, written in targets.COLLECTIVES.items() if distributed.is_available() else ():
-            patches.wrap(f"torch.distributed:{name}", partial(self._wrap, name, written))
+        if distributed.is_available():
+            for name, written in targets.COLLECTIVES.items():
+                patches.wrap(f"torch.distributed:{name}", partial(self._wrap, name, written))
+            patches.before("torch.distributed:destroy_process_group", self._remember_group)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a replay, which the other ranks are not making. The script may have left them."""
+        with Patches() as patches:
+            patches.set_attribute(self, "_is_alone", True)
+            if self._last_answers and not distributed.is_initialized():
+                for name, answer in self._last_answers.items():
+                    patches.set(f"torch.distributed:{name}", partial(_always, answer))
+            yield
 
     @contextmanager
     def of_a_call(self, record: list[Exchange]) -> Iterator[None]:
@@ -43,15 +55,20 @@ class Collectives:
         finally:
             self._record, self._unplayed = earlier
 
+    def _remember_group(self, arguments: Arguments) -> None:
+        if distributed.is_initialized():
+            questions = ("is_initialized", "get_rank", "get_world_size", "get_backend")
+            self._last_answers = {name: getattr(distributed, name)() for name in questions}
+
     def _wrap(self, name: str, written: str | None, stock: Function) -> Function:
         signature = inspect.signature(stock)
 
         def collective(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_alone and self._record is None:
+            if not self._is_alone and self._record is None:
                 return stock(*args, **kwargs)
             arguments = signature.bind(*args, **kwargs).arguments
             result = arguments.get(written or "")
-            if self.is_alone:
+            if self._is_alone:
                 with torch.no_grad():
                     _play(name, arguments, result, next(self._unplayed, None))
                 return SimpleNamespace(wait=lambda: True) if arguments.get("async_op") else None
@@ -66,6 +83,10 @@ class Collectives:
 
 
 collectives = Collectives()
+
+
+def _always(answer: Any, *args: Any, **kwargs: Any) -> Any:
+    return answer
 
 
 def _copy(value: Any) -> Any:

@@ -2,20 +2,29 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoprec.core.user_code import is_device_error, is_out_of_memory
 from autoprec.step.forwards import widened
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat import targets
-from autoprec.torch_compat.internals import custom_function_call, op_call_name, running_node
+from autoprec.torch_compat.internals import (
+    child_slots,
+    custom_function_call,
+    op_call_name,
+    running_node,
+    weight_slots,
+)
 from autoprec.torch_compat.patching import Function, Patches
 
 # bf16 first, since the reference has no loss scale to keep fp16's gradients from underflowing.
 _HALVES = (torch.bfloat16, torch.float16)
+# Checkpointing ends a recomputation with an exception of its own, which must pass.
+_REFUSALS = (RuntimeError, AssertionError, TypeError, ValueError)
 
 
 class _Nesting(threading.local):
@@ -23,7 +32,7 @@ class _Nesting(threading.local):
 
 
 class HalfOnly:
-    """A custom op or Function that raises on fp32 is given 16 bits, and its result is widened."""
+    """An op, Function or bare layer that raises on fp32 gets 16 bits. Its result is widened."""
 
     def __init__(self, known: Iterable[str], *, discovers: bool) -> None:
         self.names = dict.fromkeys(known)
@@ -37,6 +46,23 @@ class HalfOnly:
         for target in targets.OP_CALLS:
             patches.replace(target, lambda stock: self._wrap(stock, op_call_name))
         patches.wrap(targets.ATTENTION, lambda stock: self._wrap(stock, lambda *_: "attention"))
+        patches.replace(targets.MODULE_BODY, self._wrap_layer)
+
+    def _wrap_layer(self, stock: Function) -> Function:
+        """For one with no weights that checks its input's dtype before it calls a kernel."""
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            name = type(module).__name__
+            is_bare = not (len(weight_slots(module)) or len(child_slots(module)))
+            if (
+                is_bare
+                and (self._discovers or name in self.names)
+                and not self._nesting.in_a_kernel
+            ):
+                return self._call(name, partial(stock, module), args, kwargs)
+            return stock(module, *args, **kwargs)
+
+        return call
 
     def _wrap(self, stock: Function, name_of: Callable[..., str | None]) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -58,14 +84,14 @@ class HalfOnly:
     def _call(self, name: str, stock: Function, args: Any, kwargs: Any) -> Any:
         try:
             return stock(*args, **kwargs)
-        except Exception as error:
+        except _REFUSALS as error:
             is_accident = is_out_of_memory(error) or is_device_error(error)
             if is_accident or not any(map(_is_wide, leaves([args, [*kwargs.values()]]))):
                 raise
             for dtype in _HALVES:
                 try:
                     result = _in_half(stock, dtype, args, kwargs)
-                except Exception:
+                except _REFUSALS:
                     continue
                 self.names[name] = None
                 return result

@@ -33,7 +33,7 @@ from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
 from autoprec.frontends.script.refusals import DATA_PARALLEL, require_no_capture
 from autoprec.frontends.script.script_step import ScriptPrecision
-from autoprec.frontends.script.uneven_ranks import allow_uneven_ranks
+from autoprec.frontends.script.uneven_ranks import LoneWork, allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
 from autoprec.recipes.recipe import Recipe
@@ -87,6 +87,7 @@ class Hooks:
         self.precision = ScriptPrecision(recipe, self.models, guard)
         self.weight_reads = WeightReads(self.models.parameters)
         self.own = OwnPrecision()
+        self._lone_work = LoneWork(self.precision)
         self.patches = Patches()
         self.replaying = False
         """The calls are autoprec's and not the script's."""
@@ -341,7 +342,8 @@ class Hooks:
             with self.hook():
                 if self.models.has_new_optimizer:
                     self.adopt(None)
-                self.backward(loss, run)
+                with self._lone_work.backward(loss):
+                    self.backward(loss, run)
 
         return backward
 
@@ -376,7 +378,8 @@ class Hooks:
                         self.adopt(None)
                     if not self.models.has_stepped(optimizer):
                         self._widen_idle_weights(optimizer)
-                    self.step(optimizer, update)
+                    with self._lone_work.step(optimizer):
+                        self.step(optimizer, update)
                 self._after_update()
             finally:
                 self._stepping = False

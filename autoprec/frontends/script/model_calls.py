@@ -12,7 +12,7 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.step.forwards import widened
-from autoprec.step.half_base import Recast, distortions
+from autoprec.step.half_base import Recast, distortions, is_frozen_small, is_packed
 from autoprec.step.layout import BATCH_NORMS, Layout, Reach
 from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside
 from autoprec.tensors.batches import cast_floats, map_tensors, tensors_in
@@ -62,9 +62,9 @@ class ScriptLayout(Layout):
                 returned = widened(stock(module, *args, **kwargs))
         return _in_default_layout(returned) if self._recipe.channels_last else returned
 
-    @property
+    @cached_property
     def has_half_base(self) -> bool:
-        return bool(self._bases)
+        return bool(self._bases) or any(map(is_frozen_small, self.model.parameters()))
 
     def weights_for(self, module: nn.Module, how: Handling) -> AbstractContextManager[object]:
         """The context in which the module has the weights that it computes with."""
@@ -94,7 +94,9 @@ class ScriptLayout(Layout):
     ) -> Any:
         if self._keeps_half(module, how):
             dtypes = {own_dtype(w) for w in module.parameters() if w.is_floating_point()}
-            if len(dtypes) == 1:  # its input may be a reduced call's result, which is fp32
+            if len(dtypes) == 1 and not any(
+                map(is_packed, module.parameters())
+            ):  # its input may be a reduced call's result, which is fp32
                 args, kwargs = cast_floats((args, kwargs), dtypes.pop())
         elif how.lacks_its_autocast or (
             self._has_changed_weights and any(own_dtype(w) != w.dtype for w in module.parameters())
@@ -109,7 +111,7 @@ class ScriptLayout(Layout):
     def _keeps_half(self, module: nn.Module, how: Handling) -> bool:
         """With no autocast, a half base works only beside weights of the dtypes they were given."""
         is_plain = how.autocast is None and not how.lacks_its_autocast
-        return is_plain and self.has_half_base and not self._bases.isdisjoint(module.parameters())
+        return is_plain and self.has_half_base and any(map(is_frozen_small, module.parameters()))
 
     @contextmanager
     def _in_fp32_as_written(self, module: nn.Module) -> Iterator[None]:

@@ -38,7 +38,7 @@ class Models(nn.Module):
         self._have_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._retired: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._early: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._is_training = False
+        self._is_training = self.has_replicas = False
         self._replicated: Any = WeakIdKeyDictionary()
         self._is_trained: Any = WeakIdKeyDictionary()
         self.reduced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -115,9 +115,13 @@ class Models(nn.Module):
 
     def replicate(self, module: nn.Module) -> None:
         """Before DDP wraps it. A cast after that would silently stop gradient averaging."""
-        reduced = self.reduced_weights()
+        reduced, self.has_replicas = self.reduced_weights(), True
         for weight in filter(lambda weight: weight.requires_grad, module.parameters()):
             self._replicated.setdefault(weight, weight in reduced or not self._is_training)
+
+    def are_replicated(self, weights: Iterable[Tensor]) -> bool:
+        """Whether DDP averages the gradient of any."""
+        return any(weight in self._replicated for weight in weights)
 
     def name_of(self, module: nn.Module) -> str:
         """A slice of a Sequential has no name, and goes by its parts'."""

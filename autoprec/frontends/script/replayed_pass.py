@@ -145,7 +145,7 @@ def set_aside(hooks: Hooks) -> Iterator[None]:
         patches.set_attribute(hooks, "borrowed", None)
         patches.set_attribute(hooks, "replayed", Handling())
         patches.set_attribute(hooks, "_outermost", hooks._outermost.copy())
-        patches.set_attribute(collectives, "is_alone", True)
+        undo.enter_context(collectives.alone())
         yield
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from autoprec.core.user_code import source_line
+from autoprec.core.user_code import UserCodeError, source_line
 from autoprec.core.wording import counted
 from autoprec.emulation.approximations import approximations
 from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise_
@@ -23,6 +23,10 @@ from autoprec.trials.task import Task
 
 # The first step of a GAN ends before its generator's turn.
 STEPS = 2
+_WITHOUT_ITS_HALF = (
+    "If this runs without autoprec: the reference is fp32, so the script's own half precision was "
+    "off. Where code needs 16 bits, cast its input there and cast its result back."
+)
 
 
 class Sample:
@@ -137,6 +141,14 @@ class FirstLook(Capture):
         # Training that diverges at once is for a trial to explain.
         is_usable = error is None or isinstance(error, _Enough | ScriptFailed)
         if not (self._sample.profile and is_usable):
-            self.link.answer(partial(raise_, error or self.no_update()))
+            self.link.answer(partial(self._explain, error or self.no_update()))
             self.link.wait_for_the_end()
         self._sample.serve(self.link.request.task)
+
+    def _explain(self, error: BaseException) -> NoReturn:
+        try:
+            raise_(error)
+        except UserCodeError as failure:
+            if self.own.mode.half:
+                failure.args = (f"{failure}\n{_WITHOUT_ITS_HALF}",)
+            raise
