@@ -13,9 +13,10 @@ from autoprec.core.errors import AutoprecError
 from autoprec.core.files import located, shown, write_atomically
 from autoprec.core.records import Record
 from autoprec.hardware.devices import Hardware
+from autoprec.jobs import notebook
 from autoprec.jobs.options import Method
 from autoprec.jobs.results import CandidateRow, Evidence, Numerics
-from autoprec.jobs.script import Script
+from autoprec.jobs.script import Script, program_of
 from autoprec.jobs.suite import REPORTS
 from autoprec.jobs.yaml_file import YamlFile
 from autoprec.recipes.calls import Call
@@ -72,7 +73,11 @@ class Baseline(Record):
 
 
 def baseline_path(path: Path) -> Path:
-    """A baseline may be named by its folder."""
+    """A baseline may be named by its folder, or by its notebook."""
+    if path.suffix == notebook.SUFFIX:
+        found = baselines_under(Path())
+        own = [one for one in found if program_of(load_baseline(one).source(one)) == path.resolve()]
+        return _the_one(own, f"{shown(path)} has no baseline in {REPORTS}/")
     if path.suffix == ".py":
         raise AutoprecError(
             f"{shown(path)} is a model file; its baseline is in reports/ once it has been tuned"
@@ -87,9 +92,12 @@ def baselines_under(folder: Path) -> list[Path]:
 
 
 def only_baseline() -> Path:
-    found = baselines_under(Path())
+    return _the_one(baselines_under(Path()), f"there is no {REPORTS}/*/{FILE_NAME}")
+
+
+def _the_one(found: list[Path], if_none: str) -> Path:
     if not found:
-        raise AutoprecError(f"there is no {REPORTS}/*/{FILE_NAME}; run `autoprec tune` first")
+        raise AutoprecError(f"{if_none}; run `autoprec tune` first")
     if len(found) > 1:
         names = ", ".join(str(path.parent) for path in found)
         raise AutoprecError(f"there are several baselines, so name one: {names}")

@@ -30,7 +30,7 @@ def _expand(path: Path) -> Iterator[tuple[Path | BrokenJob, Permits]]:
         return
     try:
         baseline = baseline_path(path)
-        jobs = load_suite(path, {}) if is_suite(path) else None
+        jobs = load_suite(path, {}) if is_suite(baseline) else None
     except AutoprecError as error:
         yield BrokenJob(shown(path), str(error)), Permits()
         return

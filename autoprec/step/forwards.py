@@ -70,3 +70,16 @@ def own_forward(module: nn.Module) -> Any:
     """Its class's, or what the user has put in its place, as some LoRA code does."""
     forward: Any = module.forward
     return forward.args[0] if is_replaced(forward) else forward
+
+
+def reduce_without_wrappers(module: nn.Module, protocol: int) -> Any:
+    """A pickle or a copy of a model has no trace of autoprec in it."""
+    reduced = object.__reduce_ex__(module, protocol)
+    state = reduced[2] if len(reduced) > 2 else None
+    if not (isinstance(state, dict) and "forward" in state):
+        return reduced
+    forward, state = state["forward"], dict(state)
+    state["forward"] = forward = forward.args[0] if is_replaced(forward) else forward
+    if getattr(forward, "__func__", None) is type(module).forward:
+        del state["forward"]
+    return (*reduced[:2], state, *reduced[3:])

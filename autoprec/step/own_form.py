@@ -18,6 +18,8 @@ class _Scope(threading.local):
 
 
 scope = _Scope()
+open_swaps: list[object] = []
+"""While there is one, a model's `parameters()` may be copies."""
 # These outlive a layout, since a later one finds the weights already changed.
 _CAST = "_cast_from_to"  # an attribute, since torch cannot swap a tensor that has a weak reference
 own_strides: Any = WeakIdKeyDictionary()
@@ -103,6 +105,7 @@ def swapped(
     slots = [slot for slot in slots if copies[slot[2]] is not slot[2]]
     # A tensor subclass passes its writes on by itself.
     versions = {w: version_of(copies[w]) for _, _, w in slots if type(copies[w]) is Tensor}
+    open_swaps.append(slots)
     for weights, name, weight in slots:
         weights[name] = copies[weight]
     try:
@@ -110,6 +113,7 @@ def swapped(
     finally:
         for weights, name, weight in slots:
             weights[name] = weight
+        open_swaps.pop()
         for weight, version in versions.items():
             # As by a constraint. A frozen weight's moving average is often kept through `data`.
             if version_of(copies[weight]) != version or (

@@ -48,6 +48,7 @@ class Statistics:
             if len(buffer_slots(module))
         ]
         self._has_changed = any(owner.is_norm for owner in self._owners)
+        self._others: list[Tensor] = []
         self._list(self._present())
 
     @property
@@ -69,14 +70,18 @@ class Statistics:
         """Flags, on the device, that are set if one may have been spoiled."""
         if not self._owners:
             return []
-        watched = self._floats
         if list(map(id, present := self._present())) != self._identities:
-            watched = [b for b in present if b is not None and is_writable(b) and _is_statistic(b)]
-        return bulk.non_finite([buffer.data for buffer in watched])
+            now = (buffer for buffer in present if buffer is not None and is_writable(buffer))
+            return bulk.non_finite(filter(_is_statistic, now), may_write=False)
+        norms = bulk.non_finite([buffer.data for buffer in self._of_norms])
+        return [*norms, *bulk.non_finite(self._others, may_write=False)] if self._others else norms
 
     def spoiled(self) -> list[str]:
         """Those that have come to hold NaN or inf since `take`."""
-        return [f"{s.owner.name}.{s.name}".lstrip(".") for s in self._saved if s.is_spoiled]
+        names = [f"{s.owner.name}.{s.name}".lstrip(".") for s in self._saved if s.is_spoiled]
+        if not names:  # so that a mask's -inf is a suspect only once
+            self._others = [buffer for buffer in self._others if buffer.isfinite().all()]
+        return names
 
     def restore(self) -> None:
         """Only norm layers, and modules with a spoiled buffer.
@@ -104,7 +109,9 @@ class Statistics:
             ]
         self._buffers, self._copies = [s.buffer for s in self._saved], [s.copy for s in self._saved]
         self._versions = list(map(version_of, self._buffers))
-        self._floats = list(filter(_is_statistic, self._buffers))
+        floats = [saved for saved in self._saved if _is_statistic(saved.buffer)]
+        self._of_norms = [saved.buffer for saved in floats if saved.owner.is_norm]
+        self._others = [saved.buffer for saved in floats if not saved.owner.is_norm]
 
 
 def _outline(buffers: list[Tensor | None]) -> list[object]:

@@ -42,12 +42,12 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     return norm
 
 
-def non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Scalars whose sum is zero only if every value is finite."""
+def non_finite(tensors: Iterable[Tensor], *, may_write: bool = True) -> list[Tensor]:
+    """Scalars whose sum is zero only if every value is finite. It may write each value back."""
     flags = []
     for group in _by_kind(tensors):
         # On a GPU a norm moves half the bytes. On a CPU it takes four times the calls.
-        is_quick = group[0].is_cpu and group[0].dtype == torch.float32
+        is_quick = may_write and group[0].is_cpu and group[0].dtype == torch.float32
         flags += unscale_(group, 1.0) if is_quick else [(~total_norm(group).isfinite()).float()]
     return flags
 

@@ -108,3 +108,19 @@ def test_a_script_still_reads_the_precision_that_it_asked_a_framework_for(script
     print(accelerator.mixed_precision, accelerator.state.mixed_precision, accelerator.native_amp)
     """
     assert run({"precision": "bf16-mixed"}, script(loop)).stdout == "bf16 bf16 False\n"
+
+
+@pytest.mark.slow
+def test_lightning_keeps_its_plugin_for_quantising(script, run):
+    for name in ("lightning", "bitsandbytes"):
+        pytest.importorskip(name)
+    loop = """
+    from lightning.fabric import Fabric
+    from lightning.fabric.plugins import BitsandbytesPrecision
+    from unittest.mock import patch
+    asks_for_a_gpu = "lightning.fabric.connector._Connector._check_and_init_precision"
+    with patch(asks_for_a_gpu, lambda connector: connector._precision_instance):
+        fabric = Fabric(accelerator="cpu", plugins=BitsandbytesPrecision("nf4"))
+    print(type(fabric.strategy.precision).__name__)
+    """
+    assert run({"precision": "bf16-mixed"}, script(loop)).stdout == "BitsandbytesPrecision\n"

@@ -72,7 +72,7 @@ def test_a_notebook_is_tuned_and_checked(script, tune, project):
     script()
     result = tune(notebook(project, (project / "train.py").read_text()), steps=12)
     assert (result.status, result.baseline) == ("recommended", "reports/first-t4/baseline.yaml")
-    assert autoprec.check(strict=True, progress=False).status == "passed"
+    assert autoprec.check("lab/first.ipynb", strict=True, progress=False).status == "passed"
 
 
 @pytest.mark.parametrize(

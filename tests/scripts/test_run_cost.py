@@ -68,3 +68,25 @@ def test_a_finished_fold_is_freed_and_steps_leave_nothing_behind(script, run, mo
     """
     recipe = {"precision": mode, "keep_fp32": ["0.0"]}
     assert run(recipe, script(loop, set_up="")).stdout == "0 True\n"
+
+
+def test_a_model_that_is_freed_in_the_middle_of_a_pass_changes_nothing(script, run):
+    loop = """
+    def free(*_):
+        spare.clear()
+
+    spare, dtypes = [network(16, 16)], set()
+    model[0].register_forward_hook(lambda layer, *_: dtypes.add(layer.weight.dtype))
+    for step in range(4):
+        x, y = batch()
+        if step == 0:
+            with torch.no_grad():
+                spare[0](x)
+        if step == 2:
+            model[1].register_forward_hook(free)
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    print(*dtypes)
+    """
+    assert run({"precision": "fp16-master"}, script(loop)).stdout == "torch.float16\n"

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from autoprec.frontends.script.collectives import Exchange, collectives
 from autoprec.frontends.script.model_calls import Handling
 from autoprec.tensors.batches import map_tensors, tensors_in
+from autoprec.tensors.containers import leaves
 from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat.internals import forward_hooks
 
@@ -131,6 +132,22 @@ def nodes_behind(outputs: Iterable[Output]) -> list[Node]:
             unvisited += node.after
             unvisited += [s.node for s in node.sources.values() if isinstance(s, Output)]
     return sorted(found, key=lambda node: node.order)
+
+
+def as_one_loss(tensors: Any, weights: Any) -> Tensor | None:
+    """The scalar whose gradient `backward` is asked for. None if torch is going to raise."""
+    outputs = list(leaves(tensors))
+    if weights is None and len(outputs) == 1 and isinstance(only := outputs[0], Tensor):
+        return only if only.requires_grad and only.numel() == 1 else None
+    factors = [None] * len(outputs) if weights is None else list(leaves(weights))
+    if not all(isinstance(output, Tensor) and output.requires_grad for output in outputs):
+        return None
+    if any(f is None and t.numel() != 1 for t, f in zip(outputs, factors, strict=False)):
+        return None
+    with torch.enable_grad():
+        terms = [t if f is None else (t * f).sum() for t, f in zip(outputs, factors, strict=True)]
+        total: Tensor = sum(terms[1:], terms[0])
+    return total
 
 
 def leaves_of(loss: Tensor) -> set[Tensor]:

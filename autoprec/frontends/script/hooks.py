@@ -28,6 +28,7 @@ from autoprec.frontends.script.frameworks import (
     accept_any_layout_in_safetensors,
     is_redirected,
 )
+from autoprec.frontends.script.graph import as_one_loss
 from autoprec.frontends.script.model_calls import Handling, ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
@@ -37,11 +38,10 @@ from autoprec.frontends.script.uneven_ranks import LoneWork, allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
 from autoprec.recipes.recipe import Recipe
-from autoprec.step import forwards
+from autoprec.step.forwards import reduce_without_wrappers
 from autoprec.step.guard import Guard
 from autoprec.step.own_form import scope
 from autoprec.step.updater import Updater, needs_closure
-from autoprec.tensors.containers import leaves
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
@@ -108,7 +108,7 @@ class Hooks:
     def install(self) -> None:
         patches = self.patches
         patches.set(targets.MODULE_CALL, self._hooked_call())
-        patches.set(targets.MODULE_PICKLING, _reduce_without_layout)
+        patches.set(targets.MODULE_PICKLING, reduce_without_wrappers)
         patches.wrap(targets.BACKWARD, self._hooked_backward)
         patches.wrap(targets.GRAD, self._hooked_grad)
         patches.wrap(targets.ADD_PARAM_GROUP, self._hooked_group)
@@ -336,7 +336,7 @@ class Hooks:
             def run(loss: Any, weights: Any = None) -> None:
                 self._differentiate(stock, loss, weights, *args, **kwargs)
 
-            if self.replaying or (loss := _as_one_loss(tensors, grad_tensors)) is None:
+            if self.replaying or (loss := as_one_loss(tensors, grad_tensors)) is None:
                 run(tensors, grad_tensors)
                 return
             with self.hook():
@@ -406,36 +406,7 @@ class Hooks:
         return __init__
 
 
-def _as_one_loss(tensors: Any, weights: Any) -> Tensor | None:
-    """The scalar whose gradient `backward` is asked for. None if torch is going to raise."""
-    outputs = list(leaves(tensors))
-    if weights is None and len(outputs) == 1 and isinstance(only := outputs[0], Tensor):
-        return only if only.requires_grad and only.numel() == 1 else None
-    factors = [None] * len(outputs) if weights is None else list(leaves(weights))
-    if not all(isinstance(output, Tensor) and output.requires_grad for output in outputs):
-        return None
-    if any(f is None and t.numel() != 1 for t, f in zip(outputs, factors, strict=False)):
-        return None
-    with torch.enable_grad():
-        terms = [t if f is None else (t * f).sum() for t, f in zip(outputs, factors, strict=True)]
-        total: Tensor = sum(terms[1:], terms[0])
-    return total
-
-
 def _first_then(first: Any, closure: Callable[[], Any]) -> Iterator[Any]:
     yield first
     while True:
         yield closure()
-
-
-def _reduce_without_layout(module: nn.Module, protocol: int) -> Any:
-    """A pickle or a copy of a model has no trace of autoprec in it."""
-    reduced = object.__reduce_ex__(module, protocol)
-    state = reduced[2] if len(reduced) > 2 else None
-    if not (isinstance(state, dict) and "forward" in state):
-        return reduced
-    forward, state = state["forward"], dict(state)
-    state["forward"] = forward = forward.args[0] if forwards.is_replaced(forward) else forward
-    if getattr(forward, "__func__", None) is type(module).forward:
-        del state["forward"]
-    return (*reduced[:2], state, *reduced[3:])

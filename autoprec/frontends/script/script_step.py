@@ -1,6 +1,7 @@
 """The training step under a recipe, where a script makes each of its calls."""
 
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.guard import Guard
+from autoprec.step.own_form import open_swaps
 from autoprec.step.precision import Precision
 from autoprec.step.statistics import Statistics
 from autoprec.step.updater import Updater
@@ -45,7 +47,7 @@ class ScriptPrecision(Precision):
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._sites_without_strays: set[object] = set()
         self._last_losses: list[Tensor] = []
-        self._stepping = self._has_stepped = self._last_overflowed = False
+        self._stepping = self._has_stepped = self._last_overflowed = self._must_forget = False
 
     def give_up(self) -> None:
         """Go on in plain fp32, with no guard."""
@@ -64,7 +66,12 @@ class ScriptPrecision(Precision):
         self._weights, self._leaves = list(self.models.parameters()), (None, [])
 
     def forget_dropped_models(self) -> None:
-        """It may be called at any moment, so it changes nothing in place."""
+        """The garbage collector may call it at any moment, so it changes nothing in place."""
+        self._must_forget = (
+            bool(open_swaps) or threading.current_thread() is not threading.main_thread()
+        )
+        if self._must_forget:  # after the step, then
+            return
         self._weights, self._leaves = list(self.models.parameters()), (None, [])
         self.layout.keep_only(set(self.models.modules()), {*self._weights, *self.models.buffers()})
         if self.guard:
@@ -147,6 +154,8 @@ class ScriptPrecision(Precision):
             self._updates[optimizer] = self.updater.updates
             self.updater, self._stepping, self._has_stepped = together, False, True
             self._forget_readings()
+            if self._must_forget:
+                self.forget_dropped_models()
 
     def clear(self) -> None:
         """Another optimizer may share the backward pass, and must skip its update too."""
