@@ -52,6 +52,8 @@ def half_overrides() -> Iterator[Override]:
         yield Override(name, "CPU", _embedding_bag)
     yield Override("_embedding_bag_dense_backward", "CPU", _embedding_bag_backward)
     yield Override("segment_reduce", "CPU", _segment_reduce)
+    if torch.__version__ >= "2.14.0a0":
+        yield Override("sparse_sampled_addmm", "SparseCsrCPU", _rounded_once)
     yield Override("rrelu_with_noise", "CPU", _rrelu)
     for name in _MISSING_ON_CUDA:
         yield Override(name, "CPU", partial(_refused, name))

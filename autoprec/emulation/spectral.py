@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoprec.emulation.casts import cast
 from autoprec.torch_compat.overrides import COMPOSITE, Kernel, Override
 
 _KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 _ONE_SIDED = ("rfft", "ihfft")
+_TAKES_BF16 = torch.__version__ >= "2.14.0a0"  # by widening it, and it returns fp32
 _WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 
 
@@ -20,11 +22,18 @@ def spectral_overrides() -> Iterator[Override]:
         for suffix, dims in (("", -1), ("2", (-2, -1)), ("n", None)):
             kernel = partial(_transform, kind in _ONE_SIDED, dims)
             yield Override(f"fft_{kind}{suffix}", COMPOSITE, kernel)
+    for name in ("stft", "stft.center") if _TAKES_BF16 else ():
+        yield Override(name, COMPOSITE, _with_bf16_widened)
+
+
+def _with_bf16_widened(native: Kernel, /, *args: Any) -> Any:
+    is_widened = _TAKES_BF16 and args[0].dtype == torch.bfloat16
+    return native(*cast(args, torch.float32) if is_widened else args)
 
 
 def _transform(is_one_sided: bool, dims: Any, native: Kernel, values: Tensor, /, *rest: Any) -> Any:
     if values.dtype not in _WIDER:
-        return native(values, *rest)
+        return _with_bf16_widened(native, values, *rest)
     result = native(values.to(_WIDER[values.dtype]), *rest)
     sizes, dims = (*rest, None)[0], rest[1] if len(rest) > 1 else dims
     sizes, dims = ([one] if isinstance(one, int) else one for one in (sizes, dims))

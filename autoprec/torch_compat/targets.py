@@ -15,6 +15,7 @@ FSDP = (
     "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
     "torch.distributed.fsdp:fully_shard",
 )
+END_OF_GROUP = "torch.distributed:destroy_process_group"
 JOIN = "torch.distributed.algorithms.join:Join"
 # Of `torch.distributed`, each with the parameter that it writes to.
 COLLECTIVES = {

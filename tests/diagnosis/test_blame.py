@@ -164,7 +164,7 @@ def test_a_moving_average_is_watched_under_master_weights_too(project):
     ("forward", "op"),
     [
         ("return x + self.table(((9 * x[:, 0]).sigmoid().clamp(max=0.9999) * 64).long())", "mul"),
-        ("return x + (9 * x).tanh().clamp(-1 + 1e-6, 1 - 1e-6).acos()", "acos"),
+        ("return x + ((9 * x).tanh() * (1 - 1e-6)).acos()", "acos"),
     ],
 )
 def test_a_value_that_rounds_up_to_a_bound(with_part, forward, op):

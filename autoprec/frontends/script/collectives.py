@@ -34,7 +34,7 @@ class Collectives:
         if distributed.is_available():
             for name, written in targets.COLLECTIVES.items():
                 patches.wrap(f"torch.distributed:{name}", partial(self._wrap, name, written))
-            patches.before("torch.distributed:destroy_process_group", self._remember_group)
+            patches.before(targets.END_OF_GROUP, self._remember_group)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
