@@ -8,10 +8,11 @@ from autoprec.core.version import __version__
 if TYPE_CHECKING:
     from autoprec.api import check, diagnose, estimate, probe, tune
     from autoprec.core.errors import AutoprecError
+    from autoprec.frontends.own_loop import apply
+    from autoprec.frontends.script.enabled import enable
     from autoprec.jobs.baseline import load_recipe
     from autoprec.jobs.workload import Workload
     from autoprec.recipes.recipe import Recipe
-    from autoprec.step.applied import apply
     from autoprec.step.guard import Guard, GuardWarning
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "apply",
     "check",
     "diagnose",
+    "enable",
     "estimate",
     "load_recipe",
     "probe",
@@ -37,9 +39,10 @@ _HOMES = {
     "GuardWarning": "step.guard",
     "Recipe": "recipes.recipe",
     "Workload": "jobs.workload",
-    "apply": "step.applied",
+    "apply": "frontends.own_loop",
     "check": "api",
     "diagnose": "api",
+    "enable": "frontends.script.enabled",
     "estimate": "api",
     "load_recipe": "jobs.baseline",
     "probe": "api",

@@ -140,6 +140,7 @@ def check(
     *baselines: PathLike,
     strict: bool = False,
     update: bool = False,
+    adopt: PathLike | None = None,
     workload: Workload | None = None,
     device: "str | torch.device | None" = None,
     allow_network: str | Sequence[str] | None = None,
@@ -157,6 +158,7 @@ def check(
         baselines: Baselines, their folders, or suites. Default: all under `reports/`.
         strict: Fail on whatever could not be checked.
         update: Re-record the evidence of each recipe that still passes.
+        adopt: The file of a run's repairs. They are checked, and then added to the baseline.
         workload: Stands in for the model file, for a baseline that was tuned from Python.
         device, allow_network, keep, budget, hang_timeout, workers, cluster, progress: As for
             `tune`. Its other options come from the baseline.
@@ -177,9 +179,13 @@ def check(
     if wrong := [path for path in baselines if not isinstance(path, str | os.PathLike)]:
         raise AutoprecError(f"expected each baseline's path, not a {type(wrong[0]).__name__}")
     parsed = _options(given)
+    from autoprec.jobs.baseline import load_recipe
     from autoprec.regression.finding import find_baselines
 
     found = find_baselines([Path(path) for path in baselines])
+    repairs = load_recipe(adopt) if adopt else None
+    if repairs and len(found) != 1:
+        raise AutoprecError("name the one baseline that is to adopt these repairs")
 
     def check_one(entry: Path | BrokenJob, display: Progress) -> BaselineCheck:
         if isinstance(entry, BrokenJob):
@@ -191,7 +197,13 @@ def check(
         options = parsed.replace(**{name: getattr(found[entry], name) for name in unset})
         try:
             return check_baseline(
-                entry, options, display, strict=strict, update=update, workload=workload
+                entry,
+                options,
+                display,
+                strict=strict,
+                update=update or bool(repairs),
+                repairs=repairs,
+                workload=workload,
             )
         except AutoprecError as error:
             return BaselineCheck(baseline=shown(entry), status="error", error=str(error))

@@ -54,6 +54,7 @@ def tune(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @click.argument("baselines", nargs=-1, type=_PATH)
 @click.option("--strict", is_flag=True, help="Fail on whatever could not be checked.")
 @click.option("--update", is_flag=True, help="Re-record the evidence of recipes that still pass.")
+@click.option("--adopt", type=_PATH, metavar="FILE", help="Add a run's repairs, if they pass.")
 @click.option("--junit", type=_PATH, metavar="FILE", help="Write the checks as JUnit XML.")
 @click.option("--markdown", type=_PATH, metavar="FILE", help="Write a summary for a pull request.")
 @flags(*WHERE_TO_RUN)
@@ -90,18 +91,30 @@ def check(
 
 
 @autoprec.command()
-@click.argument("baseline", type=_PATH)
-@click.argument("command", nargs=-1, metavar="[-- COMMAND]")
-@click.option("--no-guard", is_flag=True, help="Do not watch for faulty steps.")
-def run(baseline: Path, command: tuple[str, ...], no_guard: bool) -> NoReturn:
-    """Train for real, under a baseline's recipe and the guard.
+@click.argument("words", nargs=-1, required=True, metavar="[BASELINE] [-- COMMAND]")
+@click.option("--target", metavar="GPU", help="With no baseline: choose the mode for this GPU.")
+@click.option("--precision", metavar="P", help="With no baseline. Default: the fastest mixed mode.")
+@click.option("--rewind", is_flag=True, help="Go back to a good state after a lasting loss spike.")
+@click.option("--no-guard", is_flag=True, help="Do not watch, audit or repair the run.")
+def run(
+    words: tuple[str, ...], target: str | None, precision: str | None, rewind: bool, no_guard: bool
+) -> NoReturn:
+    """Train for real in mixed precision, audited against fp32 and repaired as it goes.
 
-    COMMAND is by default the one that was tuned. Its files, streams, signals and exit status are
-    its own.
+    With a BASELINE, it starts from that recipe, and COMMAND is by default the one that was tuned.
+    The command's files, streams, signals and exit status are its own.
     """
-    from autoprec.cli.run import become_script
+    from autoprec.cli.run import run_tuned, run_untuned
 
-    become_script(baseline, command, guard=not no_guard)
+    options = {"guard": not no_guard, "rewind": rewind}
+    if "--" in sys.argv and len(sys.argv) - sys.argv.index("--") > len(words):
+        run_untuned(words, target, precision, **options)
+    if target or precision:
+        raise AutoprecError(
+            "a baseline has its own GPU and precision; to run without one, put `--` before the "
+            "command, as in `autoprec run --precision bf16 -- python train.py`"
+        )
+    run_tuned(Path(words[0]), words[1:], **options)
 
 
 @autoprec.command()

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from autoprec import api
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
+from autoprec.healing.telling import tell
 from autoprec.jobs.baseline import baseline_path, load_baseline
 from autoprec.jobs.environment import RUN, hooked
-from autoprec.jobs.script import RunSettings, Script
+from autoprec.jobs.run_settings import RunSettings
+from autoprec.jobs.script import Script
 
 
-def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoReturn:
+def run_tuned(path: Path, command: Sequence[str], **options: bool) -> NoReturn:
     baseline = load_baseline(path)
     script = Script.here(command) if command else baseline.source(baseline_path(path))
     if not isinstance(script, Script):
@@ -23,17 +26,24 @@ def become_script(path: Path, command: Sequence[str], *, guard: bool) -> NoRetur
         )
     script = script.revealed()
     script.require_runnable()
-    settings = RunSettings(
-        script=script.hidden(),
-        recipe=baseline.recipe,
-        hardware=baseline.hardware,
-        guard=guard,
-        calls=baseline.calls,
-        half_only=baseline.half_only,
-        trial_steps=baseline.options.steps,
-    )
+    _become(script, RunSettings.tuned(script, path, baseline, **options))
+
+
+def run_untuned(
+    command: Sequence[str], target: str | None, precision: str | None, **options: bool
+) -> NoReturn:
+    script = Script.here(command)
+    script.require_runnable()
+    _become(script, RunSettings.untuned(script, api.probe(target=target), precision, **options))
+
+
+def _become(script: Script, settings: RunSettings) -> NoReturn:
+    if settings.news:
+        tell(settings.news)
     os.chdir(script.folder)
-    environment = hooked({**os.environ, "PWD": script.folder}, RUN, settings.model_dump_json())
+    environment = {**os.environ, "PWD": script.folder}
+    if not settings.gains_nothing:
+        environment = hooked(environment, RUN, settings.model_dump_json())
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, which a new program would inherit
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)

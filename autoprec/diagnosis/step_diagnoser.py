@@ -23,7 +23,7 @@ from autoprec.verdict.limits import LIMITS, collapse_point
 # A remedy leaves more room than the verdict asks for, because other batches will go higher.
 _MENDED_HEADROOM = 3.0
 # Likewise it should not leave the loss scale on the brink, if that comes cheap.
-_COMFORTABLE_SCALE, _WORTH_PAYING = 128.0, 0.05
+_WORTH_PAYING = 0.05
 # Healthy gradients are 0.1-3% from fp32's.
 _HEALTHY_ERROR, _MENDED_ERROR_SHARE = 0.05, 0.25
 _GRADIENT_PEAK = 2.0**13
@@ -63,8 +63,8 @@ class StepDiagnoser:
         search = self._module_search(self.lowest_scale)
         kept = search.find(frozenset(self.recipe.keep_fp32))
         scaling = self.recipe.loss_scale
-        if kept and scaling and scaling.dynamic and scaling.init >= _COMFORTABLE_SCALE:
-            roomier = self._module_search(_COMFORTABLE_SCALE, with_others=False).find(kept)
+        if kept and scaling and scaling.dynamic and scaling.init >= LIMITS.comfortable_scale:
+            roomier = self._module_search(LIMITS.comfortable_scale, with_others=False).find(kept)
             if roomier and search.share(roomier) <= search.share(kept) + _WORTH_PAYING:
                 kept = roomier
         diagnosis = self._with_fp32_modules(culprit, search, kept)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
-from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
+from autoprec.frontends.own_loop import applied
+from autoprec.integrations.outside_steps import leave_other_calls_alone
 from autoprec.recipes.recipe import RecipeLike, as_recipe
 from autoprec.step.applied import Applied
 from autoprec.step.guard import Guard
@@ -29,7 +30,7 @@ class RecipePrecision(plugins.Precision):
     The names in `keep_fp32` are those of the LightningModule's own `named_modules()`.
     """
 
-    def __init__(self, recipe: RecipeLike, *, guard: bool | Guard = False) -> None:
+    def __init__(self, recipe: RecipeLike, *, guard: bool | Guard | None = None) -> None:
         self.recipe = as_recipe(recipe)
         mode = self.recipe.precision
         bits = {"float16": "16", "bfloat16": "bf16", "float32": "32"}[mode.compute.dtype]
@@ -67,7 +68,7 @@ class RecipePrecision(plugins.Precision):
                 )
             Updater.check(self.recipe, optimizers[0])
             # Lightning divides the loss among accumulated batches and steps the schedulers.
-            self._step = Applied(self.recipe, self._layout, optimizers[0], guard=self._guard)
+            self._step = applied(self.recipe, self._layout, optimizers[0], guard=self._guard)
             self._has_gradients = False
         return model, optimizers, lr_schedulers
 
@@ -81,7 +82,7 @@ class RecipePrecision(plugins.Precision):
 
     def train_step_context(self) -> Any:
         assert self._step
-        return training_step(self._step)
+        return self._step.training()
 
     def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any

@@ -1,7 +1,6 @@
 """Calls that no plugin gets to see, such as a callback's samples or `generate` after training."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,29 +8,16 @@ from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
 from autoprec.recipes.recipe import Recipe
-from autoprec.step.applied import Applied
 from autoprec.step.forwards import widened
 from autoprec.step.own_form import is_rounded, left_alone, scope
 from autoprec.torch_compat.internals import forward_pre_hooks
 
-_steps: list[None] = []
 _calls: list[tuple[nn.Module, ExitStack]] = []
 _tracker = ModuleTracker()
 
 
-@contextmanager
-def training_step(precision: Applied) -> Iterator[None]:
-    """Every call in this block is reduced, a teacher's included."""
-    _steps.append(None)
-    try:
-        with precision.training():
-            yield
-    finally:
-        _steps.pop()
-
-
 def leave_other_calls_alone(recipe: Recipe, model: nn.Module) -> None:
-    """Outside `training_step`, a call of the model or any part of it runs as it was written."""
+    """Outside a training step, a call of the model or any part of it runs as it was written."""
     if not (recipe.precision.half_weights or recipe.channels_last or recipe.fp8):
         return  # without autocast, it already does
     for module in model.modules():
@@ -42,7 +28,7 @@ def leave_other_calls_alone(recipe: Recipe, model: nn.Module) -> None:
 
 
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if _steps or scope.left_alone:
+    if scope.is_training or scope.left_alone:
         return None
     return torch.compiler.disable(_leave_alone)(module, args, kwargs)
 

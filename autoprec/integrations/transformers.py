@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from autoprec.core.errors import AutoprecError
-from autoprec.integrations.outside_steps import leave_other_calls_alone, training_step
+from autoprec.frontends.own_loop import applied
+from autoprec.integrations.outside_steps import leave_other_calls_alone
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe, RecipeLike, as_recipe
 from autoprec.step.applied import Applied
@@ -24,7 +25,7 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
 def with_recipe(
-    trainer: AnyTrainer, recipe: RecipeLike, *, guard: bool | Guard = False
+    trainer: AnyTrainer, recipe: RecipeLike, *, guard: bool | Guard | None = None
 ) -> AnyTrainer:
     """Put a Trainer and its model under a recipe, in place: `with_recipe(trainer, recipe).train()`.
 
@@ -49,7 +50,7 @@ class _Run:
 
     precision: Applied
 
-    def __init__(self, recipe: Recipe, guard: bool | Guard, model: Any) -> None:
+    def __init__(self, recipe: Recipe, guard: bool | Guard | None, model: Any) -> None:
         self.recipe, self.guard = recipe, guard
         self.layout = Layout(recipe, unwrap(model))
         self.layout.install()
@@ -65,7 +66,7 @@ class _Run:
         self.layout = Layout(self.recipe, unwrap(model))
         self.layout.install()
         leave_other_calls_alone(self.recipe, self.layout.model)
-        self.precision = Applied(self.recipe, self.layout, optimizer, guard=self.guard)
+        self.precision = applied(self.recipe, self.layout, optimizer, guard=self.guard)
 
     def scale(self, loss: Tensor) -> Any:
         if not self.saw_forward:
@@ -130,7 +131,7 @@ class _UnderRecipe(_Base):  # type: ignore[misc]
         if not run.in_training_step:
             return super().compute_loss(model, inputs, *args, **kwargs)
         run.saw_forward = True
-        with training_step(run.precision):
+        with run.precision.training():
             return super().compute_loss(model, run.precision.cast(inputs), *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -177,8 +177,11 @@ def save_baseline(baseline: Baseline, path: Path) -> None:
     if baseline.script is None:
         del data["script"], data["calls"]
     ordered = {key: data[key] for key in ("recipe", "changes", "summary")} | data
-    text = yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
-    write_atomically(path, _HEADER + text)
+    write_atomically(path, _HEADER + as_yaml(ordered))
+
+
+def as_yaml(data: dict[str, Any]) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
 
 
 def _rounded(value: Any) -> Any:

@@ -16,10 +16,7 @@ from autoprec.core import secrets
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import located, relative, shown
 from autoprec.core.records import Record
-from autoprec.hardware.devices import Hardware
 from autoprec.jobs import notebook
-from autoprec.recipes.calls import Call
-from autoprec.recipes.recipe import Recipe
 
 _LAUNCHER_MODULES = ("torch.distributed", "accelerate")
 
@@ -119,15 +116,3 @@ def program_of(source: Path | Script | None) -> Path | None:
     """The file that a baseline belongs to, whatever arguments a script is given."""
     path = Path(source.folder, source.entry) if isinstance(source, Script) else source
     return path and path.resolve()
-
-
-class RunSettings(Record):
-    """What `autoprec run` tells the script's processes."""
-
-    script: Script
-    recipe: Recipe
-    hardware: Hardware
-    guard: bool
-    calls: tuple[Call, ...] | None
-    half_only: tuple[str, ...]
-    trial_steps: int

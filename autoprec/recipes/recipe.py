@@ -240,6 +240,15 @@ class Recipe(Record):
     def starting_at(self, scale: float) -> "Recipe":
         return self.replace(loss_scale=(self.loss_scale or LossScale()).replace(init=scale))
 
+    def with_repairs_of(self, healed: "Recipe") -> "Recipe":
+        """What a run has changed in the arithmetic, added to this."""
+        recipe = self if self.precision is healed.precision else self.in_mode(healed.precision)
+        return recipe.replace(
+            keep_fp32=tuple(dict.fromkeys([*self.keep_fp32, *healed.keep_fp32])),
+            loss_scale=healed.loss_scale,
+            autocast_cache=self.autocast_cache and healed.autocast_cache,
+        )
+
     def switched(self, *switches: str, on: bool = True) -> "Recipe":
         return self.replace(**dict.fromkeys(switches, on))
 

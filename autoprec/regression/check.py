@@ -16,6 +16,7 @@ from autoprec.jobs.workload import Workload
 from autoprec.process.executor import Executor, Source, open_executor
 from autoprec.process.pool import probe_machine
 from autoprec.recipes.fp8_settings import INSTALL_TORCHAO, has_torchao
+from autoprec.recipes.recipe import Recipe
 from autoprec.regression.gates import OTHER_ESTIMATOR, Gates, Observed
 from autoprec.regression.observe import observe
 from autoprec.search.tester import evidence_of, figures_of
@@ -30,10 +31,13 @@ def check_baseline(
     *,
     strict: bool = False,
     update: bool = False,
+    repairs: Recipe | None = None,
     workload: Workload | None = None,
 ) -> BaselineCheck:
     """Of `run_options`, only where and how long to run counts; the method is the baseline's."""
     name, baseline = shown(path), load_baseline(path)
+    if repairs:
+        baseline = _with_repairs(baseline, repairs, name)
     source: Source | None = workload or baseline.source(path)
     if source is None:
         raise AutoprecError(
@@ -94,6 +98,17 @@ def check_baseline(
 
 class _CannotRun(Exception):
     pass
+
+
+def _with_repairs(baseline: Baseline, repairs: Recipe, name: str) -> Baseline:
+    own = baseline.recipe
+    if repairs.precision is not own.precision and not own.precision.uses_fp8:
+        raise AutoprecError(
+            f"these repairs are for {repairs.precision}, but {name} has {own.precision}"
+        )
+    healed = own.with_repairs_of(repairs)
+    added = (f"{n} in fp32: a run needed it." for n in healed.keep_fp32 if n not in own.keep_fp32)
+    return baseline.replace(recipe=healed, changes=(*baseline.changes, *added))
 
 
 def _where_to_run(baseline: Baseline, options: Options) -> tuple[Options, Hardware | None]:

@@ -1,4 +1,4 @@
-"""`autoprec.apply`: the step, for a loop that makes each call itself."""
+"""The step, for a loop that makes each call itself."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autoprec.core.errors import AutoprecError
 from autoprec.recipes.modes import Mode
-from autoprec.recipes.recipe import Recipe, RecipeLike, as_recipe
+from autoprec.recipes.recipe import Recipe
 from autoprec.step.fp8_linear import runs_natively
 from autoprec.step.guard import Guard
 from autoprec.step.layout import Layout
@@ -31,44 +31,9 @@ class MissingFormatWarning(UserWarning):
     """tf32 or fp8 was asked of a device that has none."""
 
 
-def apply(
-    recipe: RecipeLike,
-    model: nn.Module,
-    optimizer: Optimizer,
-    *,
-    scheduler: Scheduler | None = None,
-    accumulate: int = 1,
-    guard: bool | Guard = False,
-) -> "Applied":
-    """Put a model and its optimizer under a recipe, in place.
-
-    Call it after moving the model to its device and building the optimizer and scheduler, and
-    before DistributedDataParallel, `torch.compile` and `load_state_dict`. A recipe with `compile`
-    compiles the model itself.
-
-    Args:
-        recipe: A `Recipe`, its keys as a mapping, or just a mode's name.
-        model: Its weights are cast and its modules wrapped. `state_dict` keys stay the same.
-        optimizer: The one optimizer that trains it.
-        scheduler: Stepped with each step, even if its update is skipped.
-        accumulate: Batches per update.
-        guard: Watch the run, and keep faulty steps from the weights. A `Guard` has its settings.
-
-    Returns:
-        The object that takes each training step.
-
-    Example:
-        >>> model = torch.nn.Linear(4, 1)
-        >>> precision = autoprec.apply("bf16-mixed", model, torch.optim.AdamW(model.parameters()))
-        >>> with precision.autocast():
-        ...     loss = model(precision.cast(torch.randn(8, 4))).square().mean()
-        >>> precision.backward(loss)
-        >>> precision.step()
-        True
-    """
-    recipe = as_recipe(recipe)
-    if not isinstance(accumulate, int) or accumulate < 1:
-        raise AutoprecError(f"accumulate must be a whole number from 1, not {accumulate!r}")
+def installed_layout(
+    recipe: Recipe, model: nn.Module, optimizer: Optimizer, scheduler: Scheduler | None
+) -> Layout:
     if not isinstance(model, nn.Module):
         raise AutoprecError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if scheduler is not None and not hasattr(scheduler, "step"):
@@ -76,9 +41,7 @@ def apply(
     Updater.check(recipe, optimizer)  # before the model is changed
     layout = Layout(recipe, unwrap(model))
     layout.install()
-    return Applied(
-        recipe, layout, optimizer, scheduler=scheduler, accumulate=accumulate, guard=guard
-    )
+    return layout
 
 
 class Applied(Precision):

@@ -9,14 +9,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from autoprec.core.errors import AutoprecError
+from autoprec.jobs.repairs import FAULTS
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.step.comeback import Comeback
 from autoprec.step.layout import Layout
 from autoprec.step.saved_step import SavedStep
 from autoprec.step.scaler import Scaler, StepOutcome, decide_step
@@ -25,6 +27,7 @@ from autoprec.tensors.random_state import RandomState
 from autoprec.tracing.ranges import RangeWatcher
 
 _WARNING_HEADROOM, _MOST_PERIODS = 8.0, 20
+_OVERFLOWS = (StepOutcome.OVERFLOW, StepOutcome.SCALE_COLLAPSED)
 _SPIKE_HISTORY, _SPIKE_MIN_HISTORY = 50, 10
 
 
@@ -36,7 +39,7 @@ class GuardWarning(UserWarning):
 class Guard:
     """Settings for `autoprec.apply(..., guard=Guard(...))`."""
 
-    folder: str | Path = "autoprec-faults"
+    folder: str | Path = FAULTS
     """Where the first faulty step is saved."""
     spike: float | None = None
     """Also skip a step whose loss is this many times the recent median."""
@@ -64,6 +67,17 @@ class _Step(NamedTuple):
     passes: list[_Pass]
 
 
+class Listener(Protocol):
+    """The healer."""
+
+    @property
+    def has_news(self) -> bool: ...
+
+    def hear(self, loss: float, *, is_skipped: bool, has_news: bool) -> bool: ...
+
+    def on_sign(self) -> None: ...
+
+
 class StepGuard:
     """A guard at work on one model."""
 
@@ -71,6 +85,8 @@ class StepGuard:
         self._guard, self._recipe, self._layout, self._scaler = guard, recipe, layout, scaler
         self._format = recipe.precision.compute
         self.statistics = Statistics(layout.model)
+        self.listener: Listener | None = None
+        self.comeback = Comeback(scaler) if scaler and scaler.settings.dynamic else None
         self.spaces_out = False
         """Measure the headroom less often while there is much of it."""
         self.step = self._watches_at = 1
@@ -79,7 +95,7 @@ class StepGuard:
         self._faults = 0
         self._passes: list[_Pass] = []
         self._batch: Any = None
-        self._random_state: RandomState | None = None
+        self.random_state: RandomState | None = None
         self._whole_state: RandomState | None = None
         self._draws_outside_torch = False
         """Few passes do, so the other generators are read only now and then, to find out."""
@@ -87,20 +103,24 @@ class StepGuard:
         self._warn_below = _WARNING_HEADROOM
         self.replay_command = "autoprec diagnose MODEL.py --replay {path}"
 
-    def follow(self, layout: Layout) -> None:
-        """The model has gained or lost modules."""
-        self._layout, self.statistics = layout, Statistics(layout.model)
+    @property
+    def has_news(self) -> bool:
+        return bool(self.listener and self.listener.has_news)
+
+    def follow(self, recipe: Recipe, layout: Layout) -> None:
+        """The model has gained or lost modules, or has been repaired."""
+        self._recipe, self._layout, self.statistics = recipe, layout, Statistics(layout.model)
         self._watches_at = self.step
 
     def begin_forward(self) -> AbstractContextManager[None] | None:
         """On a step that measures the headroom, returns the context to make the pass in."""
         if not torch.is_grad_enabled():  # validation
             return None
-        if self._random_state is None:
+        if self.random_state is None:
             is_known = not self._draws_outside_torch and (self.step - 1) % self._guard.watch_every
             like = self._whole_state if is_known else None
-            self._random_state = RandomState.capture(self._layout.device, like)
-            self._whole_state = like or self._random_state
+            self.random_state = RandomState.capture(self._layout.device, like)
+            self._whole_state = like or self.random_state
             if not self._passes:
                 self.statistics.take()
         is_due = self._format.needs_scaling and self.step >= self._watches_at
@@ -111,33 +131,49 @@ class StepGuard:
 
     def remember_loss(self, loss: Tensor) -> None:
         """A detached one."""
-        state = self._random_state or RandomState.capture(self._layout.device)
+        state = self.random_state or RandomState.capture(self._layout.device)
         if state is self._whole_state and not self._draws_outside_torch:
             self._draws_outside_torch = state.has_drawn_outside_torch()
         self._passes.append(_Pass(state, self._batch, loss))
-        self._batch = self._random_state = None
+        self._batch = self.random_state = None
 
     def accepts(
         self, outcome: StepOutcome, loss: float, scale: float, suspect_buffers: bool
     ) -> bool:
-        """Whether the step, taken at this scale, may reach the weights."""
+        """Whether the step, taken at this scale, may reach the weights.
+
+        Ranks that have news for each other say so through `suspect_buffers`.
+        """
         fault = self._fault(outcome, loss) or (self._spoiled_buffer() if suspect_buffers else None)
+        is_accepted = outcome is StepOutcome.UPDATE and not fault
+        is_shared = not (ranks.state.is_alone or ranks.state.are_uneven)
+        if self.comeback and is_shared and (is_accepted or outcome in _OVERFLOWS):
+            self.comeback.record(overflowed=not is_accepted)
+        has_news = suspect_buffers if ranks.must_agree() else self.has_news
+        is_dropped = self.listener and self.listener.hear(
+            loss, is_skipped=not is_accepted, has_news=has_news
+        )
         step = self._end_step()
         if fault:
             self.statistics.restore()
-            self._report(fault, step, scale)
-        return outcome is StepOutcome.UPDATE and not fault
+            if not is_dropped:
+                self._report(fault, step, scale)
+        return is_accepted
 
     def hear_later(self, read: Callable[[], list[float]]) -> None:
-        """The device has decided. `read` gives whether the gradients overflowed, and the loss."""
+        """The device has decided. `read` gives the overflow, the loss, and any rank's news."""
         self._unheard = read, self._end_step()
 
     def catch_up(self) -> None:
         """Before the next update, so that a faulty step is saved with the weights that it had."""
         if self._unheard:
             (read, step), self._unheard = self._unheard, None
-            overflow, loss = read()
-            if fault := self._fault(decide_step(None, math.inf if overflow else 0.0, loss), loss):
+            overflow, loss, *news = read()
+            fault = self._fault(decide_step(None, math.inf if overflow else 0.0, loss), loss)
+            is_dropped = self.listener and self.listener.hear(
+                loss, is_skipped=bool(fault), has_news=any(news) if news else self.has_news
+            )
+            if fault and not is_dropped:
                 self._report(fault, step, 1.0)
 
     def _end_step(self) -> _Step:
@@ -189,6 +225,8 @@ class StepGuard:
         self._headroom = headroom if self._headroom is None else min(self._headroom, headroom)
         if headroom < self._warn_below:
             self._warn_below = headroom / 2
+            if self.listener:
+                self.listener.on_sign()
             limit = self._format.largest
             try:
                 self._warn(

@@ -29,6 +29,7 @@ from autoprec.step.own_form import (
     is_reordered,
     left_alone,
     own_dtype,
+    scope,
     store_as,
     swapped,
 )
@@ -160,9 +161,13 @@ class Layout:
     @contextmanager
     def training(self) -> Iterator[None]:
         """The context for a forward pass of training."""
-        with self._holding, self.autocast():
-            self.hold_copies()
-            yield
+        before, scope.is_training = scope.is_training, True
+        try:
+            with self._holding, self.autocast():
+                self.hold_copies()
+                yield
+        finally:
+            scope.is_training = before
 
     def hold_copies(self) -> None:
         """Until `training` ends or a backward pass begins, the masters' copies are in the model."""

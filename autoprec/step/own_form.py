@@ -15,6 +15,8 @@ from autoprec.torch_compat.internals import BatchNorm, buffer_slots, version_of,
 class _Scope(threading.local):
     left_alone = False
     """The call in progress runs as its author wrote it. A recipe's wrappers stand aside."""
+    is_training = False
+    """Within a layout's `training`."""
 
 
 scope = _Scope()

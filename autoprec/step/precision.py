@@ -50,6 +50,8 @@ class Precision:
         self.accumulate = 1
         self.batch_share = 1.0
         """How much of each batch a trial trains on."""
+        self.holds_scale = False
+        """fp32's gradients are not finite either. They are left for the caller to mend, or not."""
         self._losses: list[Tensor] = []
         self._weights: list[Tensor] = list(layout.model.parameters())
         self._overflows: list[Tensor] = []
@@ -75,6 +77,18 @@ class Precision:
     def scale_of_a_pass(self) -> float:
         """What makes one pass's gradients as small as they are in the real run's mean loss."""
         return self.loss_scale * self.batch_share / self.accumulate
+
+    def switch_to(self, recipe: Recipe) -> None:
+        """A repaired one, which needs a new layout."""
+        self.recipe = recipe
+        if self.scaler and recipe.loss_scale:
+            self.scaler.settings = recipe.loss_scale
+
+    def drop_scale(self) -> None:
+        """For a run that no longer computes in fp16."""
+        self.scaler = None
+        if self.guard:
+            self.guard.comeback = None
 
     def state_dict(self) -> dict[str, Any]:
         """What to save beside the model, optimizer and scheduler. Loads with `weights_only`."""
@@ -114,6 +128,38 @@ class Precision:
         self._overflows = bulk.unscale_(gradients, scale) if gradients else []
         self._unscaled = _editions(gradients) if gradients else None
         self._norm = self._reading = self._glance = None
+        if self.holds_scale:
+            self._overflows, self._unscaled = [], None
+
+    @property
+    def passes(self) -> int:
+        """Of the step in progress."""
+        return len(self._losses)
+
+    def is_loss_finite(self) -> bool:
+        return bool(self._losses[-1].isfinite())
+
+    def has_pass_failed(self) -> bool:
+        """Whether the latest loss, or a gradient, is not finite."""
+        flags = self._overflows if self._unscaled else bulk.non_finite(_gradients(self._weights))
+        return not self.is_loss_finite() or any(read_all(flags))
+
+    def replace_pass(self, loss: float, gradients: dict[str, Tensor]) -> None:
+        """The step's only one, with a better. A loss of NaN makes the guard skip the update."""
+        self._losses[-1] = torch.full_like(self._losses[-1], loss)
+        self._norm = self._reading = self._glance = None
+        if gradients:
+            self.set_gradients({n: g / self.accumulate for n, g in gradients.items()}, {})
+
+    def set_gradients(self, gradients: dict[str, Tensor], earlier: dict[str, Tensor]) -> None:
+        """In place of those of a pass that failed. `earlier` are what it was adding to."""
+        for name, weight in self.model.named_parameters():
+            if weight.grad is not None:
+                found = gradients.get(name, torch.zeros(weight.shape)).to(weight)
+                found = ranks.mean(found + earlier[name] if name in earlier else found)
+                is_sparse = weight.grad.is_sparse
+                weight.grad = found.to_sparse(1) if is_sparse else weight.grad.copy_(found)
+        self._overflows, self._glance = [], None
 
     def conclude(self, step: Callable[[], Any] | None = None) -> bool:
         """Update the weights, or drop the gradients. Returns whether it updated."""
@@ -132,7 +178,7 @@ class Precision:
         if self._reading is None:
             norm = self.gradient_norm()
             loss = torch.stack([loss.float() for loss in self._losses]).mean()
-            suspects = [self._total(self.guard.statistics.suspects())] if self.guard else []
+            suspects = [self._total(self._suspects())] if self.guard else []
             shared = self._of_all_ranks(loss, norm, self._total(self._overflows), *suspects)
             values = read_all([*shared, *extras])
             own, others = values[: len(shared)], tuple(values[len(shared) :])
@@ -180,7 +226,8 @@ class Precision:
         if self._outcome is None:
             reading = self._screened = self.screen()
             loss = reading.loss if heed_loss else None
-            self._outcome = decide_step(self.scaler, reading.gradient_norm, loss)
+            scaler = None if self.holds_scale else self.scaler
+            self._outcome = decide_step(scaler, reading.gradient_norm, loss)
         return self._outcome
 
     def _forget_readings(self) -> None:
@@ -195,7 +242,7 @@ class Precision:
         return self._leaves[1]
 
     def _glance_at(self, overflows: list[Tensor], *, shared: bool = False) -> Reading:
-        suspects = self.guard.statistics.suspects() if self.guard else []
+        suspects = self._suspects()
         losses = self._losses
         if shared and self._ranks_must_agree:
             totals = (
@@ -208,6 +255,16 @@ class Precision:
         first, second = len(overflows), len(overflows) + len(suspects)
         norm = math.inf if any(values[:first]) else 0.0
         return Reading(sum(values[second:]) / len(losses), norm, any(values[first:second]), ())
+
+    def _suspects(self) -> list[Tensor]:
+        if not self.guard:
+            return []
+        suspects = self.guard.statistics.suspects()
+        return [*suspects, self._news()] if ranks.must_agree() else suspects
+
+    def _news(self) -> Tensor:
+        has_news = bool(self.guard and self.guard.has_news)
+        return torch.full((), float(has_news), device=self.layout.device)
 
     def _total(self, scalars: list[Tensor]) -> Tensor:
         device = self.layout.device
@@ -234,7 +291,10 @@ class Precision:
         """Whether the step in progress may reach the weights."""
         if self.guard:
             is_shared = not ranks.state.are_uneven  # or a loss and a buffer are one rank's alone
-            scale, outcome = self.loss_scale, self.outcome(heed_loss=is_shared)
+            scale, outcome = (
+                self.loss_scale,
+                self.outcome(heed_loss=is_shared and not self.holds_scale),
+            )
             reading = self._screened
             suspect_buffers = is_shared and reading.suspect_buffers
             return self.guard.accepts(outcome, reading.loss, scale, suspect_buffers)

@@ -1,8 +1,11 @@
 """What the processes of a distributed run must agree on."""
 
 from types import SimpleNamespace
+from typing import TypeVar
 
 from torch import Tensor, distributed
+
+Value = TypeVar("Value")
 
 state = SimpleNamespace(are_uneven=False, is_alone=False)
 """Uneven ranks share only DDP's gradients. A rank that works alone shares nothing."""
@@ -10,6 +13,10 @@ state = SimpleNamespace(are_uneven=False, is_alone=False)
 
 def is_distributed() -> bool:
     return _has_a_group() and not state.is_alone
+
+
+def must_agree() -> bool:
+    return is_distributed() and not state.are_uneven
 
 
 def rank() -> int:
@@ -26,6 +33,15 @@ def mean(values: Tensor) -> Tensor:
         return values
     distributed.all_reduce(values)
     return values / count()
+
+
+def gathered(value: Value) -> list[Value]:
+    """Every rank's. Each must call it."""
+    if count() == 1 or state.are_uneven:
+        return [value]
+    values = [value] * count()
+    distributed.all_gather_object(values, value)
+    return values
 
 
 def lowest(values: Tensor) -> Tensor:

@@ -119,6 +119,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def is_plain(value: Any) -> bool:
+    return _gather_plainly(value, [])
+
+
 def _gather_plainly(value: Any, found: list[Tensor], depth: int = 3) -> bool:
     """Whether it holds only tensors and scalars, in plain containers. Most calls' arguments do."""
     if isinstance(value, Tensor):

@@ -1,9 +1,19 @@
 """A script's own GradScaler, turned off. It only carries another scaler's state in checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autoprec.torch_compat.patching import Function, Patches
+
+
+def disarm(scalers: Iterable[Any]) -> None:
+    for own in scalers:
+        own.was_enabled, own._enabled = own._enabled, False
+
+
+def rearm(scalers: Iterable[Any]) -> None:
+    for own in scalers:
+        own._enabled = vars(own).pop("was_enabled", own._enabled)
 
 
 def disarm_grad_scalers(patches: Patches, scaler_in_use: Callable[[], Any]) -> None:
@@ -12,7 +22,7 @@ def disarm_grad_scalers(patches: Patches, scaler_in_use: Callable[[], Any]) -> N
     def wrap_init(init: Function) -> Function:
         def disabled(own: Any, *args: Any, **kwargs: Any) -> None:
             init(own, *args, **kwargs)
-            own.was_enabled, own._enabled = own._enabled, False
+            disarm([own])
 
         return disabled
 

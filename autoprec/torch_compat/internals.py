@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn, overrides
 from torch.optim import Optimizer
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 
 # A module's own dictionaries. Unlike the public iterators, they can be written to.
 weight_slots = attrgetter("_parameters")
@@ -112,6 +113,27 @@ def lifted(mode: overrides.TorchFunctionMode) -> Any:
     """A context without that mode, if it is the innermost."""
     is_innermost = overrides._get_current_function_mode() is mode
     return overrides._pop_mode_temporarily() if is_innermost else nullcontext()
+
+
+def add_outermost_mode(mode: overrides.TorchFunctionMode) -> None:
+    """Outside any that a `with` block will leave. The default device's must stay outside it."""
+    stack = overrides._get_current_function_mode_stack()
+    place = int(bool(stack) and isinstance(stack[0], DeviceContext))
+    _set_modes([*stack[:place], mode, *stack[place:]])
+
+
+def remove_mode(mode: overrides.TorchFunctionMode) -> bool:
+    """False if it is not there, as while it is handling a call."""
+    stack = overrides._get_current_function_mode_stack()
+    _set_modes([other for other in stack if other is not mode])
+    return mode in stack
+
+
+def _set_modes(modes: list[overrides.TorchFunctionMode]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        overrides._pop_mode()
+    for mode in modes:
+        overrides._push_mode(mode)
 
 
 class without_fast_path:

@@ -4,14 +4,19 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoprec.recipes.formats import FP8
+from autoprec.recipes.recipe import Recipe
 from autoprec.step.layout import Layout
 from autoprec.step.precision import Precision
+from autoprec.torch_compat import bulk
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
 from autoprec.trials.replayable import ReplayableStep, StepKind, backward, strict_fp32
 from autoprec.trials.sensitivity import sensitive_modules, weights_outside
@@ -30,17 +35,24 @@ _LOWER_SCALES = (1.0, 2.0**-2, 2.0**-6)
 _BEYOND_NOISE, _REPEATS = 10.0, 12
 
 
+class _Truth(NamedTuple):
+    gradients: Gradients
+    norms: dict[str, float]
+    sizes: Norms
+    controls: dict[int, Norms | None]
+
+
 def compare_same_step(steps: Sequence[ReplayableStep], number: int) -> SameStep | None:
     """On the first of these passes, and after a miss on the others too. The model is left as is.
 
     None if fp32 has no finite gradient, or none but zero, to compare with.
     """
-    test, batches, found = _Test(steps[0].precision), [], None
+    test, batches, found = SameStepTest(steps[0].precision), [], None
     try:
         for index, step in enumerate(steps):
             if distances := test.distances(step, seed=number + index):
                 batches.append(distances)
-                found = _summary(batches, number).replace(sensitive=test.sensitive or ())
+                found = summary(batches, number).replace(sensitive=test.sensitive or ())
                 if len(batches) == 1 and not gradients(found).missed:
                     break
     finally:
@@ -74,26 +86,38 @@ def is_cache_stale(step: ReplayableStep) -> bool:
     return True
 
 
-class _Test:
-    def __init__(self, precision: Precision) -> None:
+class SameStepTest:
+    """Each pass leaves the model as it was. After an exception, call `state.restore`."""
+
+    def __init__(self, precision: Precision, *, saves_memory: bool = False) -> None:
         self.state = ModelState(precision.model)
         self.sensitive: tuple[str, ...] | None = None
         """None until they have been looked for."""
-        self._precision, self._model = precision, precision.model
+        self._precision, self._model, self._saves_memory = precision, precision.model, saves_memory
+        self._latest: _Truth | None = None
 
     def distances(self, step: ReplayableStep, seed: int) -> Distances | None:
-        true = self._in_fp32(step)
-        if not true or not any(gradient.any() for gradient in true.values()):
+        true = self.in_fp32(step)
+        own = true and self._under_the_recipe(step)
+        return self.distances_of(own, true, step, seed) if true and own is not None else None
+
+    def distances_of(
+        self, own: Gradients, true: Gradients, step: ReplayableStep, seed: int | None
+    ) -> Distances | None:
+        """With a seed, a miss gets a control."""
+        if not self._latest or self._latest.gradients is not true:
+            norms = _norms(true)
+            self._latest = _Truth(true, norms, _sizes(self._precision, true, norms), {})
+        _, norms, sizes, controls = self._latest
+        if not any(norms.values()) or (errors := _errors(own, true)) is None:
             return None
-        if (own := _errors(self._under_the_recipe(step), true)) is None:
-            return None
-        norms = {name: _norm(gradient) for name, gradient in true.items()}
-        sizes = _sizes(self._precision, true, norms)
         judged = [None, *(name for name in true if norms[name])]
-        distances = {name: Distance(own[name] / sizes[name]) for name in judged}
-        if not gradients(_summary([distances], 0)).missed:
+        distances = {name: Distance(errors[name] / sizes[name]) for name in judged}
+        if seed is None or not gradients(summary([distances], 0)).missed:
             return distances
-        if (control := self._control(step, seed, true, sizes[None])) is None:
+        if seed not in controls:
+            controls[seed] = self._control(step, seed, true, sizes[None])
+        if (control := controls[seed]) is None:
             return None
         return {
             name: distance._replace(control=control[name] / sizes[name])
@@ -101,13 +125,22 @@ class _Test:
             if name is None or control[name] < LIMITS.blind_distance * norms[name]
         }
 
+    def under(self, step: ReplayableStep, recipe: Recipe, scale: float) -> Gradients | None:
+        is_own = recipe == self._precision.recipe
+        layout = None if is_own else self._precision.layout.under(recipe)
+        try:
+            with layout.borrowed() if layout else nullcontext():
+                return gradients_of(step, layout, scale, saves_memory=self._saves_memory)
+        finally:
+            self.state.restore()
+
     def _control(
         self, step: ReplayableStep, seed: int, true: Gradients, size: float
     ) -> Norms | None:
         """fp32's errors from disturbed weights, as far as no recipe could avoid them."""
 
         def errors_from(weights: Collection[Tensor]) -> Norms | None:
-            return _errors(self._in_fp32(step, weights, seed), true)
+            return _errors(self.in_fp32(step, weights, seed), true)
 
         def total_from(weights: Collection[Tensor]) -> float:
             return errors[None] if (errors := errors_from(weights)) else math.inf
@@ -119,7 +152,7 @@ class _Test:
                 return errors_from(weights_outside(self._model, self.sensitive))
         return control
 
-    def _in_fp32(
+    def in_fp32(
         self, step: ReplayableStep, disturbed: Collection[Tensor] = (), seed: int = 0
     ) -> Gradients | None:
         in_fp8 = (layer.weight for layer in self._precision.layout.fp8_layers)
@@ -127,31 +160,43 @@ class _Test:
             weights = (weight for weight in self._model.parameters() if weight in disturbed)
             disturb(weights, self._precision.recipe.precision.rounding, seed)
             disturb((weight for weight in in_fp8 if weight in disturbed), FP8.rounding, seed)
-            found = gradients_of(step, layout, 1.0)
+            found = gradients_of(step, layout, 1.0, saves_memory=self._saves_memory)
         self.state.restore()
         return found
 
     def _under_the_recipe(self, step: ReplayableStep) -> Gradients | None:
         """As in training, where an overflow lowers the scale."""
         for factor in _LOWER_SCALES if self._precision.scaler else (1.0,):
-            found = gradients_of(step, None, factor * self._precision.scale_of_a_pass)
-            self.state.restore()
-            if found is not None:
+            scale = factor * self._precision.scale_of_a_pass
+            if (found := self.under(step, self._precision.recipe, scale)) is not None:
                 return found
         return None
 
 
-def gradients_of(step: ReplayableStep, layout: Layout | None, scale: float) -> Gradients | None:
-    """At their true size, on the host. None unless all are finite."""
-    loss = step.forward(step.prepare(), layout)
-    with (layout or step.precision.layout).backward_pass():
-        backward(step, loss.float() * scale)
-    found = {}
-    for name, weight in step.precision.model.named_parameters():
-        if weight.grad is not None:
+def gradients_of(
+    step: ReplayableStep, layout: Layout | None, scale: float, *, saves_memory: bool = False
+) -> Gradients | None:
+    """At their true size, on the host. None unless all are finite.
+
+    With `saves_memory`, each leaves the device as soon as it is complete.
+    """
+    weights, found = dict(step.precision.model.named_parameters()), Gradients()
+
+    def take(name: str, *_: object) -> None:
+        if (gradient := (weight := weights[name]).grad) is not None:
             dtype = torch.promote_types(weight.dtype, torch.float32)
-            found[name] = weight.grad.to("cpu", dtype).to_dense() / scale
-    return found if all(gradient.isfinite().all() for gradient in found.values()) else None
+            gradient, weight.grad = gradient.detach().to("cpu", dtype).to_dense() / scale, None
+            found[name] = found[name] + gradient if name in found else gradient
+
+    loss = step.forward(step.prepare(), layout)
+    with ExitStack() as hooks, (layout or step.precision.layout).backward_pass():
+        for name in (n for n, weight in weights.items() if saves_memory and weight.requires_grad):
+            accumulator = torch.autograd.graph.get_gradient_edge(weights[name]).node
+            hooks.enter_context(accumulator.register_hook(partial(take, name)))
+        backward(step, loss.float() * scale)
+    for name in weights:
+        take(name)
+    return None if any(bulk.non_finite(found.values())) else found
 
 
 def gradient_error(precision: Precision, found: Gradients | None, true: Gradients | None) -> float:
@@ -160,15 +205,15 @@ def gradient_error(precision: Precision, found: Gradients | None, true: Gradient
         return 0.0
     if (errors := _errors(found, true)) is None:
         return math.inf
-    sizes = _sizes(precision, true, {name: _norm(gradient) for name, gradient in true.items()})
+    sizes = _sizes(precision, true, _norms(true))
     return max((errors[name] / size for name, size in sizes.items() if size), default=0.0)
 
 
 def _errors(found: Gradients | None, true: Gradients) -> Norms | None:
     if found is None:
         return None
-    errors: Norms = {name: _norm(found.get(name, 0) - gradient) for name, gradient in true.items()}
-    return errors | {None: math.hypot(*errors.values())}
+    errors = {name: _norm(found.get(name, 0) - gradient) for name, gradient in true.items()}
+    return {None: math.hypot(*errors.values())} | errors
 
 
 def _sizes(precision: Precision, true: Gradients, norms: dict[str, float]) -> Norms:
@@ -202,12 +247,17 @@ def _floors(precision: Precision, true: Gradients) -> dict[str, float]:
     return floors
 
 
+def _norms(gradients: Gradients) -> dict[str, float]:
+    return {name: _norm(gradient) for name, gradient in gradients.items()}
+
+
 def _norm(values: Tensor) -> float:
     # In fp32 the squares of a faint gradient would underflow.
-    return float(torch.linalg.vector_norm(values.abs(), dtype=torch.float64))
+    real = values.abs() if values.is_complex() else values
+    return float(torch.linalg.vector_norm(real, dtype=torch.float64))
 
 
-def _summary(batches: Sequence[Distances], step: int) -> SameStep:
+def summary(batches: Sequence[Distances], step: int) -> SameStep:
     """Damage shows on most batches; a flipped ReLU or a rerouted token shows on one."""
 
     def merged(name: str | None) -> Distance:

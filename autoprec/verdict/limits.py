@@ -109,6 +109,8 @@ class Limits:
 
     headroom: float = 2.0
     """How far below 65,504 values must stay. Batches that trials never meet go higher."""
+    comfortable_scale: float = 128.0
+    """A loss scale below this is on the brink: small gradients begin to be flushed to zero."""
     scale_kept: float = 1 / 16
     """Four halvings. A scale that falls further, below 1 or below a saved one, has collapsed."""
 

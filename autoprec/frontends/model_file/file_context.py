@@ -28,7 +28,7 @@ from autoprec.frontends.model_file.steps import BuiltModel, ModelFileStep
 from autoprec.jobs.workload import Workload
 from autoprec.process import inputs
 from autoprec.recipes.recipe import Recipe
-from autoprec.step.applied import MissingFormatWarning, apply
+from autoprec.step.applied import Applied, MissingFormatWarning, installed_layout
 from autoprec.step.compiled import only_recipes_compile
 from autoprec.step.layout import Layout
 from autoprec.step.saved_step import SavedStep, retyped
@@ -209,9 +209,9 @@ class ModelFileContext(WorkerContext):
         fingerprint = fingerprint_of((*model.parameters(), *model.buffers()), batches)
         if recipe.precision.half_weights:
             remember_unrounded(model)
-        precision = apply(
+        precision = Applied(
             recipe,
-            model,
+            installed_layout(recipe, model, optimizer, schedule),
             optimizer,
             scheduler=schedule,
             accumulate=self.method.accumulate,

@@ -28,7 +28,7 @@ def _hook(torch: ModuleType) -> None:
         if TRIAL in os.environ:
             from autoprec.frontends.script.start import start
         else:
-            from autoprec.frontends.script.real_run import start
+            from autoprec.frontends.script.healed_run import start
     except ModuleNotFoundError as error:
         sys.exit(f"autoprec is not installed for {sys.executable}, which has no {error.name}")
     start()

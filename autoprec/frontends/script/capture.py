@@ -16,22 +16,23 @@ from torch.optim import Optimizer
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.user_code import calling, calling_line, is_user_file
-from autoprec.frontends.script.graph import Output, leaves_of
 from autoprec.frontends.script.half_only import HalfOnly
 from autoprec.frontends.script.hooks import Backward, Hooks
 from autoprec.frontends.script.link import Link
-from autoprec.frontends.script.model_calls import Handling, ScriptLayout
-from autoprec.frontends.script.provenance import Sources
+from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.replayed_pass import ScriptStep, set_aside
 from autoprec.frontends.script.script_context import ScriptContext
 from autoprec.frontends.script.seeding import reseed
-from autoprec.frontends.script.tape import Tape
 from autoprec.process.heap import return_large_blocks
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import half_base, ranks
 from autoprec.step.compiled import only_recipes_compile
+from autoprec.taping.graph import Output, leaves_of
+from autoprec.taping.handling import Handling
+from autoprec.taping.provenance import Sources
+from autoprec.taping.tape import Tape
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.cuda_on_cpu.cuda_api import redirect_cuda
@@ -170,7 +171,7 @@ class Capture(Hooks):
             step = self._replayable(StepKind.TRAINING, [origin] if origin else [], is_loss=True)
             if not origin or any(constant.hides_weights for constant in step.constants):
                 step = self.without_loss()
-                self._tape.on_gradient = partial(_keep_cotangent, step, self.precision.loss_scale)
+                self._tape.on_gradient = partial(step.keep_cotangent, self.precision.loss_scale)
             sources = self._tape.provenance.of([loss]) if self._tape.provenance else frozenset()
             self.passes += 1
 
@@ -286,7 +287,7 @@ class Capture(Hooks):
         frozen = frozenset(w for w in self.models.parameters() if not w.requires_grad)
         position = self.passes if is_training else None
         return ScriptStep(
-            self, self.precision, kind, outputs, is_loss, position, self.link.report, frozen
+            self.precision, kind, outputs, is_loss, position, self.link.report, frozen, hooks=self
         )
 
     def _require_a_model(self) -> None:
@@ -349,13 +350,6 @@ class Capture(Hooks):
         self.patches.wrap("sys:exit", wrap_exit)
         atexit.register(at_exit)
         os.register_at_fork(after_in_child=in_a_fork)
-
-
-def _keep_cotangent(step: ScriptStep, scale: float, output: Output, gradient: Tensor) -> None:
-    if output.node in step.nodes:
-        step.cotangents[output] = (
-            gradient.detach().to(torch.promote_types(gradient.dtype, torch.float32)) / scale
-        )
 
 
 def raise_(error: BaseException) -> NoReturn:

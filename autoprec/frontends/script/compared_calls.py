@@ -37,8 +37,10 @@ class Calls:
     """
 
     def __init__(self, models: Models, compared: Iterable[Call] | None, trial_steps: int) -> None:
-        self.on_uncompared: Callable[[str | None], None] = lambda line: None
-        """Told the line of each call that trains, and is left alone."""
+        self.on_uncompared: Callable[[Call, str | None], None] = lambda call, line: None
+        """Told of each call that trains and is left alone, and of its line."""
+        self.are_left_alone = False
+        """All of them: the run has fallen back to the script as written."""
         self.updates = 0
         self._models, self._trial_steps = models, trial_steps
         self._compared = set(compared or ())
@@ -52,6 +54,9 @@ class Calls:
     def modules(self) -> set[str]:
         return {call.module for call in self._compared}
 
+    def add(self, call: Call) -> None:
+        self._compared.add(call)
+
     def identify(self, module: nn.Module) -> Call:
         """The call that the script is making now."""
         gradients = torch.is_grad_enabled() or is_in_a_custom_function()
@@ -63,6 +68,8 @@ class Calls:
         return _call(name, module.training, False, _user_lines(), trains)
 
     def is_compared(self, call: Call, arguments: list[Any]) -> bool:
+        if self.are_left_alone:
+            return False
         is_listed = call in self._compared
         if call.gradients and call.training:
             is_listed |= self._repeats_a_batch(call, arguments, is_listed=is_listed)
@@ -71,7 +78,12 @@ class Calls:
 
     def watch(self, call: Call, returned: Any) -> None:
         """See whether `backward` reaches a call that is not on the list."""
-        if not call.gradients or call in self._compared or call in self._told:
+        if (
+            not call.gradients
+            or call in self._compared
+            or call in self._told
+            or self.are_left_alone
+        ):
             return
         line = calling_line()
 
@@ -80,7 +92,7 @@ class Calls:
                 self._compared.add(call)
             elif call not in self._told and call.training:
                 self._told.add(call)
-                self.on_uncompared(line)
+                self.on_uncompared(call, line)
 
         for tensor in tensors_in(returned):
             if tensor.grad_fn is not None:

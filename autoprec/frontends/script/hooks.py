@@ -28,8 +28,7 @@ from autoprec.frontends.script.frameworks import (
     accept_any_layout_in_safetensors,
     is_redirected,
 )
-from autoprec.frontends.script.graph import as_one_loss
-from autoprec.frontends.script.model_calls import Handling, ScriptLayout
+from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
 from autoprec.frontends.script.refusals import DATA_PARALLEL, require_no_capture
@@ -42,6 +41,8 @@ from autoprec.step.forwards import reduce_without_wrappers
 from autoprec.step.guard import Guard
 from autoprec.step.own_form import scope
 from autoprec.step.updater import Updater, needs_closure
+from autoprec.taping.graph import as_one_loss
+from autoprec.taping.handling import Handling
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
@@ -210,6 +211,7 @@ class Hooks:
             how = self._handling_of(module, [*args, *kwargs.values()])
             if not how.left_alone and inner not in self.models.reduced:
                 self.reduce(inner)
+                how = self.as_written(module, how.call) if self.calls.are_left_alone else how
             returned = self.call(module, args, kwargs, how)
             if how.call and not (self.reduces_all or self.own.autocast.protects):
                 self.calls.watch(how.call, returned)
@@ -245,6 +247,10 @@ class Hooks:
             return Handling(call, left_alone=True)
         if self.reduces_all or (call and self.calls.is_compared(call, arguments)):
             return Handling(call)
+        return self.as_written(module, call)
+
+    def as_written(self, module: nn.Module, call: Call | None) -> Handling:
+        own, has_optimizer = self.own.autocast, self.models.has_optimizer
         dtype = own.dtype
         # A framework's own format may be what failed, and it covers only the models that it trains.
         is_tested = own.of_framework == self._layout.compute_dtype

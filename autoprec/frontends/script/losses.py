@@ -9,8 +9,8 @@ from autoprec.core.user_code import calling_line
 from autoprec.frontends.script.capture import Pass
 from autoprec.frontends.script.curve import curve
 from autoprec.frontends.script.models import Models
-from autoprec.frontends.script.provenance import DRAWN
 from autoprec.recipes.calls import Call
+from autoprec.taping.provenance import DRAWN
 from autoprec.verdict.limits import LIMITS
 from autoprec.verdict.runs import Curve
 

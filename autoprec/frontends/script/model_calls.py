@@ -3,32 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoprec.frontends.script.models import Models
-from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
+from autoprec.recipes.recipe import Recipe
 from autoprec.step.forwards import widened
-from autoprec.step.half_base import Recast, distortions, is_frozen_small, is_packed
+from autoprec.step.half_base import distortions, is_frozen_small, is_packed
 from autoprec.step.layout import BATCH_NORMS, Layout, Reach
 from autoprec.step.own_form import is_reordered, left_alone, own_dtype, standing_aside
+from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import cast_floats, map_tensors, tensors_in
-from autoprec.torch_compat.internals import storage_owner
 from autoprec.torch_compat.tf32_switches import tf32_matmuls
-
-
-class Handling(NamedTuple):
-    """What is done with one call."""
-
-    call: Call | None = None
-    left_alone: bool = False
-    autocast: torch.dtype | None = None
-    """The script's own, for a call that is left alone."""
-    lacks_its_autocast: bool = False
-    """It has one, which would not be safe here."""
+from autoprec.trials.aside import activations_on_host
 
 
 class ScriptLayout(Layout):
@@ -57,10 +47,14 @@ class ScriptLayout(Layout):
                 returned = widened(stock(module, *args, **kwargs))
         else:
             offloads = self.offloads and self.mode is Mode.FP32
-            saving = _activations_on_host() if offloads else nullcontext()
+            saving = activations_on_host() if offloads else nullcontext()
             with self.weights_for(module, how), self.autocast(), self.products(), saving:
                 returned = widened(stock(module, *args, **kwargs))
         return _in_default_layout(returned) if self._recipe.channels_last else returned
+
+    def under(self, recipe: Recipe) -> Layout:
+        """With only those of its modules that are here so far."""
+        return super().under(recipe.replace(keep_fp32=self.model.modules_named(recipe.keep_fp32)))
 
     @cached_property
     def has_half_base(self) -> bool:
@@ -81,6 +75,8 @@ class ScriptLayout(Layout):
         return tf32_matmuls(allowed=True) if self.mode is Mode.TF32 else nullcontext()
 
     def _reach(self) -> Reach:
+        if self.model.are_untouched:
+            return Reach(set(), set(), set())
         buffers = {buffer for module in self.model.reduced for buffer in module.buffers()}
         norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
         roundable = self.model.may_be_rounded() - {w for m in norms for w in m.parameters()}
@@ -132,14 +128,6 @@ class ScriptLayout(Layout):
 def _autocast(device_type: str, dtype: torch.dtype, caches: bool) -> torch.autocast:
     """Outermost calls do not nest, so one object serves them all."""
     return torch.autocast(device_type, dtype, cache_enabled=caches)
-
-
-def _activations_on_host() -> AbstractContextManager[None]:
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        is_weight = isinstance(storage_owner(tensor), nn.Parameter | Recast)
-        return tensor.detach() if is_weight else tensor.detach().cpu(), tensor.device
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1]))
 
 
 def _in_default_layout(returned: Any) -> Any:

@@ -38,7 +38,7 @@ class Models(nn.Module):
         self._have_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._retired: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._early: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._is_training = self.has_replicas = False
+        self._is_training = self.has_replicas = self.are_untouched = False
         self._replicated: Any = WeakIdKeyDictionary()
         self._is_trained: Any = WeakIdKeyDictionary()
         self.reduced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -80,7 +80,7 @@ class Models(nn.Module):
         if optimizer not in self.optimizers:
             self._optimizers.append(weakref.ref(optimizer))
         self.has_new_optimizer = True
-        for weight in optimizer.param_groups[-1]["params"]:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if not isinstance(weight, nn.Parameter):
                 self._bare_weights[weight] = None
 

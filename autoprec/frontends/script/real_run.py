@@ -1,8 +1,5 @@
 """`autoprec run`, from inside: the user's real training under the recipe and the guard."""
 
-import atexit
-import os
-import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,12 +16,15 @@ from autoprec.frontends.script.compiling import keep_compiling
 from autoprec.frontends.script.discovery import unwrapped
 from autoprec.frontends.script.half_only import HalfOnly
 from autoprec.frontends.script.hooks import Backward, Hooks
-from autoprec.frontends.script.model_calls import Handling
 from autoprec.hardware.cpu import describe_cpu
-from autoprec.jobs.environment import RUN
-from autoprec.jobs.script import RunSettings
+from autoprec.healing.telling import tell
+from autoprec.jobs.run_settings import RunSettings
+from autoprec.recipes.formats import FP16
+from autoprec.recipes.modes import parse_mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.step.own_form import own_dtype
+from autoprec.taping.handling import Handling
 from autoprec.torch_compat.internals import is_jit_tracing
 from autoprec.torch_compat.patching import Patches
 
@@ -32,19 +32,15 @@ _SAVED_CALLS = 16
 _MOST_DUMMY_PASSES = 4
 
 
-def start() -> None:
-    RealRun(RunSettings.model_validate_json(os.environ[RUN])).install()
-
-
 class RealRun(Hooks):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(
-            settings.recipe,
+            settings.healed or settings.recipe,
             settings.guard,
             compared=settings.calls,
             trial_steps=settings.trial_steps,
         )
-        self.calls.on_uncompared = lambda line: self._tell_once(
+        self.calls.on_uncompared = lambda call, line: self._tell_once(
             f"no trial compared the call at {line} with fp32, so it trains as it is written."
         )
         self._told: set[str] = set()
@@ -53,11 +49,11 @@ class RealRun(Hooks):
         self._names: dict[int, str] = {}
         self._calls: deque[dict[str, Any]] = deque(maxlen=_SAVED_CALLS)
         self._has_stepped = False
+        self._rank = 0
         self.models.on_dropped = self.precision.forget_dropped_models
         self._emulation: ExitStack | None = None
         if guard := self.precision.guard:
             guard.spaces_out = True
-            atexit.register(guard.catch_up)
             guard.replay_command = f"autoprec diagnose --replay {{path}} -- {settings.script}"
 
     def install(self) -> None:
@@ -66,11 +62,35 @@ class RealRun(Hooks):
         keep_compiling(self)
         self.watch_weight_reads()
 
+    def close(self) -> bool:
+        """At the end of the run. Returns whether it has trained as it should."""
+        if guard := self.precision.guard:
+            ranks.state.are_uneven, before = True, ranks.state.are_uneven  # the others may be gone
+            guard.catch_up()
+            ranks.state.are_uneven = before
+        return True
+
+    def give_up(self, reason: str) -> None:
+        self._tell_once(f"{reason}, so from here on the run is in fp32, with no guard.")
+        self.precision.give_up()
+
+    def stand_aside(self) -> None:
+        """From now on every call runs as it was written, under the script's own autocast."""
+        self.calls.are_left_alone = True
+        if self.own.mode.compute is not FP16:
+            self.precision.drop_scale()
+        mode = self.precision.recipe.precision
+        if mode.half_optimizer and not (self.models.has_replicas or self.own.mode.half_weights):
+            self.precision.switch_to(self.precision.recipe.in_mode(parse_mode(mode.compute.name)))
+            self.install_recipe()
+
     def install_recipe(self) -> None:
+        if self._settings.is_mode_a_guess and not self.calls.are_left_alone:
+            self._spare_half_weights()
         super().install_recipe()
         self._names = {id(module): name for name, module in self.models.named_modules()}
         if self.precision.guard:
-            self.precision.guard.follow(self.precision.layout)
+            self.precision.guard.follow(self.precision.recipe, self.precision.layout)
         if self._emulation:
             self._emulation.close()
         self._emulation = ExitStack() if self._needs_emulation() else None
@@ -102,24 +122,33 @@ class RealRun(Hooks):
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         if not self._has_stepped:
             self._has_stepped = True
+            self._rank = ranks.rank()
+            if not self.precision.passes:
+                self.give_up("the optimizer steps on gradients that no call of backward() made")
             self._check_first_step()
         super().step(optimizer, update)
 
     def step_with_closure(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         """No trial got this far, and refusing now would throw the training away."""
         if self.precision.recipe != Recipe() or self.precision.guard:
-            name = type(optimizer).__name__
-            _tell(f"{name} needs a closure, so from here on the run is in fp32, with no guard.")
             with self.hook():
-                self.precision.give_up()
+                self.give_up(f"{type(optimizer).__name__} needs a closure")
         with Patches() as patches:
             patches.set_attribute(self, "replaying", True)
             return update()
 
+    def _spare_half_weights(self) -> None:
+        """A mixed mode would store them in fp32, for which there may be no room."""
+        trained = self.models.stepped() or self.models.reduced_weights()
+        if any(weight.requires_grad and own_dtype(weight).itemsize == 2 for weight in trained):
+            self._tell_once("the script trains 16-bit weights, so it runs as it is written.")
+            self.models.are_untouched = True
+            self.stand_aside()
+
     def _tell_once(self, news: str) -> None:
         if news not in self._told and ranks.rank() == 0:
             self._told.add(news)
-            _tell(news)
+            tell(news)
 
     def _needs_emulation(self) -> bool:
         """To try out a GPU's recipe on a CPU whose own half kernels are twenty times slower."""
@@ -138,14 +167,11 @@ class RealRun(Hooks):
                     f"{suggestion(name, present)}; tune it again"
                 )
         here = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        if ranks.rank() == 0:
+        if ranks.rank() == 0 and self.precision.passes and not self.calls.are_left_alone:
             tuned = settings.hardware
             same = tuned.name in here or here == tuned.kind
             here += ", with CUDA's arithmetic emulated" if self._emulation else ""
-            elsewhere = "" if same else f" It was tuned for the {tuned.name}, and runs on {here}."
-            recipe = settings.recipe.label(settings.recipe.twin, " + ")
-            _tell(f"training in {recipe}.{elsewhere}")
-
-
-def _tell(news: str) -> None:
-    print(f"autoprec: {news}", file=sys.stderr, flush=True)
+            how = "tuned" if settings.baseline else "chosen"
+            elsewhere = "" if same else f" It was {how} for the {tuned.name}, and runs on {here}."
+            recipe = self.precision.recipe
+            tell(f"training in {recipe.label(recipe.twin, ' + ')}.{elsewhere}")

@@ -12,11 +12,11 @@ from autoprec.core.wording import counted
 from autoprec.emulation.approximations import approximations
 from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise_
 from autoprec.frontends.script.discovery import live_instances
-from autoprec.frontends.script.graph import Constant, Node
 from autoprec.frontends.script.link import Link
 from autoprec.frontends.script.replayed_pass import ScriptStep
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.taping.graph import Constant, Node
 from autoprec.trials.context import fingerprint_of
 from autoprec.trials.profile import Profile, profile_of
 from autoprec.trials.task import Task

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.files import shown
-from autoprec.frontends.script.graph import Constant, Node, Output, Source
 from autoprec.frontends.script.replayed_pass import ScriptStep
 from autoprec.step.saved_step import SavedStep, retyped
+from autoprec.taping.graph import Constant, Node, Output, Source
 from autoprec.tensors.batches import map_tensors
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from autoprec.core.user_code import is_out_of_memory, one_line
-from autoprec.frontends.script.model_calls import Handling
 from autoprec.frontends.script.overtime import Overtime
 from autoprec.frontends.script.reported import Reported
 from autoprec.jobs.options import Method
 from autoprec.recipes.calls import Call
+from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import batch_size
 from autoprec.torch_compat.patching import Patches
 from autoprec.verdict.limits import LIMITS

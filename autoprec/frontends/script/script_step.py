@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoprec.frontends.script.discovery import kind_of
-from autoprec.frontends.script.graph import leaves_of
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.recipes.recipe import Recipe
@@ -22,6 +21,7 @@ from autoprec.step.own_form import open_swaps
 from autoprec.step.precision import Precision
 from autoprec.step.statistics import Statistics
 from autoprec.step.updater import Updater
+from autoprec.taping.graph import leaves_of
 from autoprec.tensors.ops import read_later
 from autoprec.torch_compat import bulk
 from autoprec.torch_compat.internals import sparse_values
@@ -82,15 +82,16 @@ class ScriptPrecision(Precision):
         if not (guard := self.guard):
             return super().conclude(step)
         guard.catch_up()
-        can_wait = not self.scaler and not ranks.state.are_uneven and self._losses
+        can_wait = self._losses and not (self.scaler or ranks.state.are_uneven or self.holds_scale)
         if not (can_wait and self.updater.may_skip_on_device and guard.statistics.are_constant):
             return super().conclude(step)
         with torch.no_grad():
             overflow = self._total(bulk.non_finite(self.updater.gradients()))
             loss = self._total(self._losses) / len(self._losses)
-            overflow, loss = self._of_all_ranks(overflow, loss)
+            news = [self._news()] if ranks.must_agree() else []
+            overflow, loss, *news = self._of_all_ranks(overflow, loss, *news)
             is_faulty = (overflow + 0 * loss != 0).float()
-        guard.hear_later(read_later([overflow, loss]))
+        guard.hear_later(read_later([overflow, loss, *news]))
         self.update(step, unless=is_faulty)
         return True
 
@@ -124,15 +125,6 @@ class ScriptPrecision(Precision):
         """Whether the last backward pass did so on any rank."""
         own = torch.tensor(float(self._last_overflowed), device=self.layout.device)
         return bool(ranks.mean(own))
-
-    def set_gradients(self, gradients: dict[str, Tensor], earlier: dict[str, Tensor]) -> None:
-        """In place of those of a pass that overflowed. `earlier` are what it was adding to."""
-        for name, weight in self.models.named_parameters():
-            if weight.grad is not None:
-                found = gradients.get(name, torch.zeros(weight.shape)).to(weight)
-                found = ranks.mean(found + earlier[name] if name in earlier else found)
-                weight.grad = found.to_sparse(1) if weight.grad.is_sparse else found
-        self._overflows, self._glance = [], None
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:

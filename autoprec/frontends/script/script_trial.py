@@ -19,8 +19,6 @@ from autoprec.frontends.script.comparison import Comparison
 from autoprec.frontends.script.evaluation import CallWatcher
 from autoprec.frontends.script.link import Link
 from autoprec.frontends.script.losses import Losses
-from autoprec.frontends.script.model_calls import Handling
-from autoprec.frontends.script.provenance import Provenance
 from autoprec.frontends.script.replayed_pass import ScriptStep
 from autoprec.frontends.script.sample import Sample
 from autoprec.frontends.script.scoring import Scoring
@@ -28,6 +26,8 @@ from autoprec.frontends.script.warm_up import WarmUp
 from autoprec.step import ranks
 from autoprec.step.scaler import decide_step
 from autoprec.step.wrappers import has_lazy_weights
+from autoprec.taping.handling import Handling
+from autoprec.taping.provenance import Provenance
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Function
 from autoprec.trials.context import fingerprint_of

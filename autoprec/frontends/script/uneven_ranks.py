@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autoprec.core.user_code import calling_line
-from autoprec.frontends.script.graph import leaves_of
 from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.step import ranks
 from autoprec.step.precision import Precision
 from autoprec.step.scaler import Scaler
+from autoprec.taping.graph import leaves_of
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.patching import Arguments, Function, Patches
 

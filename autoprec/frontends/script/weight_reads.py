@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn, overrides
 
-from autoprec.frontends.script.graph import written_by
 from autoprec.step.channels_last import in_own_layout
 from autoprec.step.own_form import in_own_form, is_reordered, is_rounded, own_strides
+from autoprec.taping.graph import written_by
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import not_a_frame

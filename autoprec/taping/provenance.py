@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoprec.frontends.script.graph import written_by
 from autoprec.recipes.calls import Call
+from autoprec.taping.graph import written_by
 from autoprec.tensors.containers import leaves
 from autoprec.torch_compat.internals import has_storage, without_function_modes
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoprec.frontends.script.collectives import Exchange, collectives
-from autoprec.frontends.script.model_calls import Handling
+from autoprec.taping.collectives import Exchange, collectives
+from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.containers import leaves
 from autoprec.tensors.random_state import RandomState

@@ -12,12 +12,14 @@ from torch import Tensor, nn, overrides
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.core.user_code import origin_of
-from autoprec.frontends.script.collectives import collectives
-from autoprec.frontends.script.graph import Constant, Node, Output, Source, collecting, written_by
-from autoprec.frontends.script.provenance import Provenance
+from autoprec.taping.collectives import collectives
+from autoprec.taping.graph import Constant, Node, Output, Source, collecting, written_by
+from autoprec.taping.handling import Handling
+from autoprec.taping.provenance import Provenance
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat import targets
+from autoprec.torch_compat.compiler import not_a_frame
 from autoprec.torch_compat.internals import (
     custom_function_call,
     is_transforming,
@@ -41,6 +43,10 @@ class Tape(overrides.TorchFunctionMode):
         self.provenance: Provenance | None = None
         self.on_gradient: Callable[[Output, Tensor], None] | None = None
         """Told of each gradient that reaches a result of a model."""
+        self.handling: Callable[[], Handling] = Handling
+        """Says whether the op that is being recorded runs under the recipe."""
+        self.reads_values = False
+        """The script has brought a model's result to the host, as to see whether it is finite."""
         self._is_weight, self._is_ready = is_weight, is_ready
         self._period = 0
         self._failure: tuple[Exception, Node] | None = None
@@ -50,12 +56,17 @@ class Tape(overrides.TorchFunctionMode):
         self._constants: Any = WeakIdKeyDictionary()
 
     def install(self, patches: Patches) -> None:
+        self.patch(patches, with_collectives=True)
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def patch(self, patches: Patches, *, with_collectives: bool) -> None:
         """Functions whose insides are hidden, or are no guide to their gradient, are one node."""
         patches.set(targets.CUSTOM_FUNCTION, classmethod(self._as_one_node(custom_function_call())))
         for target in targets.OPAQUE_CALLS:
             patches.replace(target, self._as_one_node)
-        collectives.install(patches)
-        self.__enter__()  # type: ignore[no-untyped-call]
+        if with_collectives:
+            collectives.install(patches)
+        not_a_frame(Tape.__torch_function__, nor_its_calls=True)
 
     def origin(self, tensor: Tensor) -> Output | None:
         found: Output | None = self._origins.get(tensor)
@@ -95,7 +106,7 @@ class Tape(overrides.TorchFunctionMode):
         node = Node(
             function, (args, kwargs), sources, after, _line(), self._period, torch.is_grad_enabled()
         )
-        node.random = RandomState.capture(self.device)
+        node.random, node.handling = RandomState.capture(self.device), self.handling()
         if isinstance(function, nn.Module):
             node.modes = {module: module.training for module in function.modules()}
         return node
@@ -127,6 +138,8 @@ class Tape(overrides.TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
         # A deep copy passes all that it has copied so far, which would be searched for each weight.
         is_deep_copy = getattr(function, "__name__", None) == "__deepcopy__"
         if not (self.is_on and self._is_ready()) or is_deep_copy or is_transforming():
@@ -138,6 +151,8 @@ class Tape(overrides.TorchFunctionMode):
 
     def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not self._matters(function, args, kwargs):
+            if getattr(function, "__name__", None) in targets.READERS and self.origin(args[0]):
+                self.reads_values = True
             return function(*args, **kwargs)
         node = self.node_for(function, args, kwargs)
         try:
@@ -151,7 +166,7 @@ class Tape(overrides.TorchFunctionMode):
 
     def _as_one_node(self, function: Function) -> Function:
         def recorded(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_on or is_transforming():
+            if torch.compiler.is_compiling() or not self.is_on or is_transforming():
                 return function(*args, **kwargs)
             with self.paused():
                 node = self.node_for(function, args, kwargs)
