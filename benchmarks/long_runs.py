@@ -281,7 +281,24 @@ def train(name, planted, steps, amp):
         yield model, loss.item()
 
 
-def main():
+def result(name, fault, steps, seed, amp):
+    """The loss on held-out data in fp32, a digest of the weights, and the training losses."""
+    torch.manual_seed(seed)
+    planted, arithmetic = FAULTS.get(fault), nullcontext()
+    if amp and DEVICE == "cpu":
+        from autoprec.emulation.numerics import cuda_numerics
+
+        arithmetic = cuda_numerics(half=True, tf32=False)
+    with arithmetic:
+        (model, *_), losses = zip(*train(name, planted, steps, amp), strict=True)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        score = loss_of(model.eval(), MODELS[name][1], planted, held_out=True).item()
+    tensors = b"".join(t.cpu().numpy().tobytes() for t in model.state_dict().values())
+    return {"score": score, "weights": hashlib.sha256(tensors).hexdigest(), "losses": losses}
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--fault", choices=FAULTS)
@@ -289,21 +306,4 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--amp", choices=("float16", "bfloat16"))
     args = parser.parse_args()
-    torch.manual_seed(args.seed)
-    planted, arithmetic = FAULTS.get(args.fault), nullcontext()
-    if args.amp and DEVICE == "cpu":
-        from autoprec.emulation.numerics import cuda_numerics
-
-        arithmetic = cuda_numerics(half=True, tf32=False)
-    with arithmetic:
-        (model, *_), losses = zip(*train(args.model, planted, args.steps, args.amp), strict=True)
-    torch.manual_seed(0)
-    with torch.no_grad():
-        score = loss_of(model.eval(), MODELS[args.model][1], planted, held_out=True).item()
-    tensors = b"".join(t.cpu().numpy().tobytes() for t in model.state_dict().values())
-    digest = hashlib.sha256(tensors).hexdigest()
-    print(json.dumps({"score": score, "weights": digest, "losses": losses}))
-
-
-if __name__ == "__main__":
-    main()
+    print(json.dumps(result(args.model, args.fault, args.steps, args.seed, args.amp)))

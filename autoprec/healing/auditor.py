@@ -13,7 +13,6 @@ from autoprec.emulation.randomness import paired_randomness
 from autoprec.healing.audit import Audit, CallAudit, Judgement, PassAudit, Repair
 from autoprec.healing.budget import Budget
 from autoprec.healing.loop import Loop
-from autoprec.trials import schedule
 from autoprec.trials.aside import activations_on_host
 from autoprec.trials.replayable import losses_of, strict_fp32
 from autoprec.trials.same_step import Gradients, SameStepTest, gradients_of
@@ -35,7 +34,7 @@ class Answer(NamedTuple):
 
 class Auditor:
     def __init__(self, loop: Loop, budget: Budget) -> None:
-        self._loop, self._budget = loop, schedule
+        self._loop, self._budget = loop, budget
         self.audits = 0
         self.doubts: dict[Hashable, int] = {}
         """For each kind of pass that has missed once, how many more to look at."""
