@@ -198,8 +198,8 @@ def large_phase(x, y):
 
 
 def faint_root(x, y):
-    small = y / grown(2.0**14)
-    return y + 1e-3 * (small * small + 1e-20).sqrt()
+    small = (y.abs() + 1) / grown(2.0**14)
+    return y + 1e-3 * (small * small).sqrt()
 
 
 def raw_counts(inputs):

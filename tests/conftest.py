@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from autoprec.healing.recording import _open
 from autoprec.torch_compat.compiler import compiling_afresh
 
 CASES = Path(__file__).parents[1] / "suites" / "cases"
@@ -80,6 +81,14 @@ def python(tmp_path_factory):
         words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as server:
         yield server.stdout.readline().strip()
+
+
+@pytest.fixture(autouse=True)
+def _no_open_tape():
+    """A test may end between a forward pass and its `backward`."""
+    yield
+    for recording in list(_open):
+        recording.close()
 
 
 @pytest.fixture

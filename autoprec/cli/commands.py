@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -109,10 +110,10 @@ def run(
     options = {"guard": not no_guard, "rewind": rewind}
     if "--" in sys.argv and len(sys.argv) - sys.argv.index("--") > len(words):
         run_untuned(words, target, precision, **options)
-    if target or precision:
+    if target or precision or (shutil.which(words[0]) and not Path(words[0]).exists()):
         raise AutoprecError(
-            "a baseline has its own GPU and precision; to run without one, put `--` before the "
-            "command, as in `autoprec run --precision bf16 -- python train.py`"
+            "to run with no baseline, put `--` before the command, as in `autoprec run -- python "
+            "train.py`; a baseline has its own GPU and precision"
         )
     run_tuned(Path(words[0]), words[1:], **options)
 

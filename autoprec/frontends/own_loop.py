@@ -115,6 +115,7 @@ class Healed(Applied):
     @contextmanager
     def training(self) -> Iterator[None]:
         context = self.layout.left_alone() if self._has_fallen_back else super().training()
+        self.healer.stop_recording()
         try:
             with context, Patches() as patches:
                 patches.set_attribute(self, "_is_training", True)
@@ -124,6 +125,8 @@ class Healed(Applied):
         except BaseException:
             self.healer.stop_recording()
             raise
+        if self.healer.recording:
+            self.healer.recording.follow_only_the_loss()
 
     def cast(self, batch: Any) -> Any:
         if self.healer.is_auditing and not scope.left_alone:

@@ -20,22 +20,35 @@ from autoprec.trials.taped_step import TapedStep
 
 _CALLS_KEPT_WITHOUT_GRADIENTS = 8
 _RECENT_CALLS = 8
+_MOST_OPS_OF_A_LOSS = 2000
+
+_open: list["Recording"] = []
 
 
 class Recording:
     def __init__(self, loop: Loop, budget: Budget) -> None:
         self._loop, self._budget, self._patches = loop, budget, Patches()
         self._calls: list[Node] = []
-        self._calls_without_gradients = 0
+        self._calls_without_gradients, self._is_open = 0, True
         self.tape = loop.new_tape(self._patches)
         self.tape.patch(self._patches, with_collectives=ranks.is_distributed())
+        while _open:  # its `backward` has never come
+            _open.pop().close()
+        _open.append(self)
         add_outermost_mode(self.tape)
 
     def close(self) -> bool:
         """False if it cannot yet, as in the middle of a backward pass."""
-        if is_closed := remove_mode(self.tape):
+        if self._is_open and remove_mode(self.tape):
+            self._is_open = self.tape.is_on = False
             self._patches.close()
-        return is_closed
+            _open.clear()
+        return not self._is_open
+
+    def follow_only_the_loss(self) -> None:
+        """No more models will be called, and nothing may come to close it."""
+        self._patches.close()
+        self.tape.ops_left = _MOST_OPS_OF_A_LOSS
 
     def call(
         self, module: nn.Module, args: Any, kwargs: Any, how: Handling, run: Callable[[], Any]

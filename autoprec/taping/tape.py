@@ -1,5 +1,6 @@
 """Recording the graph of a script's step while the script runs."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ class Tape(overrides.TorchFunctionMode):
         super().__init__()
         self.device = torch.device("cpu")
         self.is_on = True
+        self.ops_left = math.inf
+        """After these it records no more."""
         self.provenance: Provenance | None = None
         self.on_gradient: Callable[[Output, Tensor], None] | None = None
         """Told of each gradient that reaches a result of a model."""
@@ -138,12 +141,13 @@ class Tape(overrides.TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.ops_left <= 0:
             return function(*args, **kwargs)
         # A deep copy passes all that it has copied so far, which would be searched for each weight.
         is_deep_copy = getattr(function, "__name__", None) == "__deepcopy__"
         if not (self.is_on and self._is_ready()) or is_deep_copy or is_transforming():
             return function(*args, **kwargs)
+        self.ops_left -= 1
         returned = self._record(function, args, kwargs)
         if self.provenance:
             self.provenance.follow(function, args, kwargs, returned)

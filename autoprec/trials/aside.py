@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,7 @@ class _Keeper:
     def _keep(self, value: Any, depth: int) -> None:
         if type(value) in _SCALARS or isinstance(value, nn.Module | nn.Parameter):
             return
-        if not depth or not self._is_new(value):
+        if not depth or isinstance(value, FunctionType) or not self._is_new(value):
             return
         restore = self._undo.callback
         if isinstance(value, torch.Generator):

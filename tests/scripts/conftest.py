@@ -74,3 +74,15 @@ def line_of(project):
         return f"{name}:{next(n for n, line in enumerate(lines, 1) if text in line)}"
 
     return find
+
+
+@pytest.fixture
+def untuned(command):
+    """`autoprec run` with no baseline."""
+
+    def run(target, words, *flags, status=0):
+        done = command("run", "--target", target, *flags, "--", *words)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run

@@ -56,6 +56,26 @@ def test_all_ranks_skip_alike(torchrun, run, mode):
     assert first.endswith(" 5")
 
 
+@pytest.mark.parametrize(
+    ("target", "change", "fused", "updates"),
+    [("t4", "* 1e3 * 1e3 / 1e6", False, 12), ("a100", "+ 4096 - 4096", True, 11)],
+)
+def test_a_late_fault_on_one_rank_is_healed_on_both(
+    torchrun, untuned, project, target, change, fused, updates
+):
+    hook = f"lambda _, __, y: y {change} if rank == 1 and step >= 9 else y"
+    command = torchrun(12, "F.cross_entropy(ddp(x), y).backward()")
+    code = (project / "train.py").read_text().replace("lr=5e-3", f"lr=5e-3, fused={fused}")
+    code = code.replace("ddp = ", f"model[0].register_forward_hook({hook})\nddp = ")
+    code = code.replace(':.0f}\\n"', ":.0f} {'forward' in vars(model[0])}\\n\"")
+    (project / "train.py").write_text(code)
+    done = untuned(target, command)
+    first, second = results(done)
+    assert first == second
+    assert first.endswith(f" {updates} True")
+    assert "step 10, rank 1: from here on, '0' stays in fp32" in done.stderr
+
+
 @pytest.mark.slow
 def test_an_overflow_on_the_second_rank_alone_is_repaired(torchrun, tune, project):
     backward = "F.cross_entropy(ddp(x * (1e5 if (rank, step) == (1, 4) else 1)), y).backward()"

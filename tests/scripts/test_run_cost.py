@@ -8,20 +8,23 @@ optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, fused=True)
 """
 
 
-def test_an_fp16_step_waits_for_the_device_once(script, run):
+def test_an_fp16_step_waits_for_the_device_after_its_call_and_its_backward_pass(script, run):
     loop = """
     from autoprec.step import precision
     read_all, waits = precision.read_all, []
     precision.read_all = lambda scalars: waits.append(step) or read_all(scalars)
+    item = torch.Tensor.item
     for step in range(4):
         x, y = batch()
         optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
+        torch.Tensor.item = lambda tensor: waits.append(step) or item(tensor)
+        scores, torch.Tensor.item = model(x), item
+        F.cross_entropy(scores, y).backward()
         optimizer.step()
-    print(waits)
+    print([step for step in waits if step])  # the first is audited
     """
     recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256}}
-    assert run(recipe, script(loop)).stdout == "[0, 1, 2, 3]\n"
+    assert run(recipe, script(loop)).stdout == "[1, 1, 2, 2, 3, 3]\n"
 
 
 def test_a_fused_bf16_step_is_skipped_on_the_device_and_reported_a_step_later(script, run, project):
