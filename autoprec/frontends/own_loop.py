@@ -83,8 +83,9 @@ def applied(
     recipe: Recipe, layout: Layout, optimizer: Optimizer, *, guard: bool | Guard | None, **rest: Any
 ) -> Applied:
     """A guard makes all ranks agree at each step, so it would hang one that trains alone."""
-    guard = not ranks.is_distributed() if guard is None else guard
-    return (Healed if guard else Applied)(recipe, layout, optimizer, guard=guard, **rest)
+    if guard is False or (guard is None and ranks.is_distributed()):
+        return Applied(recipe, layout, optimizer, **rest)
+    return Healed(recipe, layout, optimizer, guard=guard, **rest)
 
 
 class Healed(Applied):
@@ -92,10 +93,10 @@ class Healed(Applied):
 
     is_tested = True
 
-    def __init__(self, *args: Any, guard: bool | Guard, **kwargs: Any) -> None:
-        super().__init__(*args, guard=guard, **kwargs)
+    def __init__(self, *args: Any, guard: bool | Guard | None, **kwargs: Any) -> None:
+        super().__init__(*args, guard=guard or True, **kwargs)
         assert self.guard
-        self.guard.spaces_out = guard is True
+        self.guard.spaces_out = guard is None
         self.healer = Healer(self)
         self._is_training = self._has_fallen_back = False
         self._others = weakref.WeakSet[nn.Module]()

@@ -21,6 +21,7 @@ from autoprec.verdict.limits import LIMITS
 from autoprec.verdict.measures import Comparison
 
 _QUIRKY_STEPS = 5  # an initialisation's quirks, such as layer scales of 1e-6, are gone after these
+_RECENT_STEPS = 25
 _USUAL_GROWTH = 1.5
 _MOST_RESCALINGS, _MOST_FAILURES = 3, 3
 
@@ -41,7 +42,10 @@ class Auditor:
         self._usual: dict[Hashable, float] = {}
         """For each kind, the error that a control has last cleared."""
         self._rescalings = self._failures = self._failures_of_fp32 = 0
+        self._overflowed_at = -math.inf
         self._saves_memory = False
+        self.trusts_eps = True
+        """A gradient under the optimizer's eps moves nothing, unless the script magnifies it."""
 
     def of_call(self, step: TapedStep, number: int) -> Answer:
         def examine() -> Answer:
@@ -56,7 +60,9 @@ class Auditor:
             return is_quirk or miss.excess <= _USUAL_GROWTH * self._usual.get(kind, 0.0)
 
         def examine() -> Answer:
-            test = SameStepTest(self._loop.precision, saves_memory=self._saves_memory)
+            test = SameStepTest(
+                self._loop.precision, saves_memory=self._saves_memory, has_floors=self.trusts_eps
+            )
             try:
                 audit = PassAudit(step, number, test)
                 judgement = audit.judge(has_failed=has_failed, is_usual=is_usual)
@@ -83,7 +89,12 @@ class Auditor:
         self, kind: Hashable, audit: PassAudit, judgement: Judgement
     ) -> Judgement:
         """A flipped ReLU or a rerouted token shows on one batch, and damage on most."""
-        doubts = self.doubts.pop(kind, 0)
+        doubts, precision = self.doubts.pop(kind, 0), self._loop.precision
+        if judgement is Judgement.NOT_FINITE and precision.scaler and precision.is_loss_finite():
+            # One batch of huge gradients is skipped, and must not pull the scale down for all.
+            steps = self._budget.steps
+            is_first, self._overflowed_at = steps > self._overflowed_at + _RECENT_STEPS, steps
+            return Judgement.UNDECIDED if is_first else judgement
         if judgement is Judgement.MISSES and not doubts and audit.excess < LIMITS.gross_miss:
             self.doubts[kind] = LIMITS.same_step_batches - 1
             return Judgement.UNDECIDED

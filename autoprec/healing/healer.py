@@ -104,6 +104,8 @@ class Healer:
             if (step.is_loss or step.cotangents) and self.is_auditing:
                 self._tapes_early |= not step.is_loss
                 self._after_pass(step)
+                if self._round and self._auditor.trusts_eps:
+                    self._signs.note_gradients(self._loop.precision.updater.gradients())
 
     def examine_call(self, step: TapedStep) -> Judgement:
         """One that has raised or is not finite. After `NOT_FINITE`, it has been repaired."""
@@ -137,8 +139,11 @@ class Healer:
     @contextmanager
     def updating(self, optimizer: object) -> Iterator[None]:
         """Around the end of a step, skipped or not."""
-        self._signs.glance_at(self._loop.precision.updater.gradients)
+        gradients = self._loop.precision.updater.gradients
         with self.recording.tape.paused() if self.recording else nullcontext():
+            self._signs.glance_at(gradients)
+            if self._signs.were_magnified(gradients):
+                self._auditor.trusts_eps, self._own_news().wants_audit = False, True
             yield
         if not ranks.state.is_alone:
             self._between_steps(optimizer)
@@ -271,7 +276,7 @@ class Healer:
         for remedy in (remedy for news in shared for remedy in news.remedies):
             self._adopt(remedy)
         self._budget.due = max(news.due for news in shared) or self._budget.due
-        if any(news.wants_audit for news in shared):
+        if any(news.wants_audit or news.remedies for news in shared):
             self.ask()
         if (scales := [news.scale for news in shared if news.scale]) and precision.scaler:
             precision.scaler.scale = min(scales)

@@ -31,6 +31,7 @@ class Recording:
         self._calls: list[Node] = []
         self._calls_without_gradients, self._is_open = 0, True
         self.tape = loop.new_tape(self._patches)
+        self.tape.spares_compiled = True
         self.tape.patch(self._patches, with_collectives=ranks.is_distributed())
         while _open:  # its `backward` has never come
             _open.pop().close()

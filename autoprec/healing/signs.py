@@ -1,20 +1,21 @@
 """Cheap signs that a run is no longer what the last audit saw."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from autoprec.tensors.ops import read_later
+from autoprec.tensors.ops import read_all, read_later
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.internals import version_of
 
 _LONGER = 2.0
 _MOST_SHAPES = 1024
 _QUICK, _SLOW, _SETTLING_STEPS = 0.1, 0.02, 20
 _LOSS_DEVIATIONS, _LOSS_SHARE = 2.0, 0.25
 _GLANCE_EVERY = 23  # a prime, so that it does not keep missing one of two data sets
-_LARGER_INPUT, _OTHER_GRADIENT = 4.0, 16.0
+_LARGER_INPUT, _OTHER_GRADIENT, _MAGNIFIED = 4.0, 16.0, 16.0
 
 
 class LossLevel:
@@ -44,6 +45,7 @@ class Signs:
         """Their peaks, on a step that is glanced at."""
         self._unread: Callable[[], list[float]] | None = None
         self._largest_input, self._gradient = 0.0, 0.0
+        self._left: dict[int, tuple[int, float]] = {}
         self._was_audited = True
 
     def reset(self) -> None:
@@ -81,6 +83,20 @@ class Signs:
             _LOSS_DEVIATIONS * level.deviation, _LOSS_SHARE * abs(lowest)
         )
 
+    def note_gradients(self, gradients: list[Tensor]) -> None:
+        """As an audited backward pass has left them."""
+        self._left = {id(g): (version_of(g), peak) for g, peak in _with_peaks(gradients)}
+
+    def were_magnified(self, gradients: Callable[[], list[Tensor]]) -> bool:
+        """By the script since then, as when it normalises them, or undoes a scale of its own."""
+        if not (left := self._left):
+            return False
+        self._left = {}
+        written = [g for g in gradients() if id(g) in left and left[id(g)][0] != version_of(g)]
+        pairs = [(left[id(g)][1], peak) for g, peak in _with_peaks(written)]
+        are_all_lost = pairs and not any(before for before, _ in pairs)
+        return bool(are_all_lost) or any(now > _MAGNIFIED * before > 0 for before, now in pairs)
+
     def glance_at(self, gradients: Callable[[], list[Tensor]]) -> None:
         """Before an update. What it sees is read a step later, so that nothing waits."""
         if self._inputs is not None:
@@ -102,6 +118,11 @@ class Signs:
         ratio = gradient / self._gradient if math.isfinite(gradient) else 1.0
         is_alike = 1 / _OTHER_GRADIENT < ratio < _OTHER_GRADIENT
         return peak > _LARGER_INPUT * self._largest_input or not is_alike
+
+
+def _with_peaks(tensors: list[Tensor]) -> Iterator[tuple[Tensor, float]]:
+    dense = [tensor for tensor in tensors if tensor.numel() and not tensor.is_sparse]
+    return zip(dense, read_all(list(map(_peak, dense))), strict=True)
 
 
 def _peak(tensor: Tensor) -> Tensor:

@@ -85,7 +85,9 @@ class Node:
 
 
 @contextmanager
-def collecting(function: Any, args: Any, kwargs: Any) -> Iterator[Callable[[Any], Results]]:
+def collecting(
+    function: Any, args: Any, kwargs: Any, *, adds_hooks: bool = True
+) -> Iterator[Callable[[Any], Results]]:
     """Around a call. Gives the function that finds its results, from what it returned.
 
     A model may also hand tensors out through a hook, or leave them in an attribute.
@@ -108,7 +110,7 @@ def collecting(function: Any, args: Any, kwargs: Any) -> Iterator[Callable[[Any]
 
     before = {(m, n): v for m in modules for n, v in vars(m).items() if isinstance(v, Tensor)}
     with ExitStack() as hooks:
-        for module in (module for module in modules if forward_hooks(module)):
+        for module in (module for module in modules if adds_hooks and forward_hooks(module)):
             hooks.enter_context(module.register_forward_hook(hooked))
         yield collect
 

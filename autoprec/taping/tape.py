@@ -20,7 +20,7 @@ from autoprec.taping.provenance import Provenance
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat import targets
-from autoprec.torch_compat.compiler import not_a_frame
+from autoprec.torch_compat.compiler import is_compiled, not_a_frame
 from autoprec.torch_compat.internals import (
     custom_function_call,
     is_transforming,
@@ -48,6 +48,8 @@ class Tape(overrides.TorchFunctionMode):
         """Told of each gradient that reaches a result of a model."""
         self.handling: Callable[[], Handling] = Handling
         """Says whether the op that is being recorded runs under the recipe."""
+        self.spares_compiled = False
+        """A compiled model gets no hook, for which it would be compiled again."""
         self.reads_values = False
         """The script has brought a model's result to the host, as to see whether it is finite."""
         self._is_weight, self._is_ready = is_weight, is_ready
@@ -116,8 +118,9 @@ class Tape(overrides.TorchFunctionMode):
 
     def run(self, node: Node, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
         """Make the node's call for the script, and note where its results came from."""
+        adds_hooks = not (self.spares_compiled and node.modes and is_compiled(node.function))
         with (
-            collecting(node.function, args, kwargs) as collect,
+            collecting(node.function, args, kwargs, adds_hooks=adds_hooks) as collect,
             collectives.of_a_call(node.exchanges),
         ):
             results = collect(returned := call())

@@ -89,11 +89,15 @@ def is_cache_stale(step: ReplayableStep) -> bool:
 class SameStepTest:
     """Each pass leaves the model as it was. After an exception, call `state.restore`."""
 
-    def __init__(self, precision: Precision, *, saves_memory: bool = False) -> None:
+    def __init__(
+        self, precision: Precision, *, saves_memory: bool = False, has_floors: bool = True
+    ) -> None:
+        """With `has_floors`, a gradient that would hardly move its weights is excused."""
         self.state = ModelState(precision.model)
         self.sensitive: tuple[str, ...] | None = None
         """None until they have been looked for."""
         self._precision, self._model, self._saves_memory = precision, precision.model, saves_memory
+        self._has_floors = has_floors
         self._latest: _Truth | None = None
 
     def distances(self, step: ReplayableStep, seed: int) -> Distances | None:
@@ -107,7 +111,8 @@ class SameStepTest:
         """With a seed, a miss gets a control."""
         if not self._latest or self._latest.gradients is not true:
             norms = _norms(true)
-            self._latest = _Truth(true, norms, _sizes(self._precision, true, norms), {})
+            floors = _floors(self._precision, true) if self._has_floors else {}
+            self._latest = _Truth(true, norms, _sizes(true, norms, floors), {})
         _, norms, sizes, controls = self._latest
         if not any(norms.values()) or (errors := _errors(own, true)) is None:
             return None
@@ -205,7 +210,7 @@ def gradient_error(precision: Precision, found: Gradients | None, true: Gradient
         return 0.0
     if (errors := _errors(found, true)) is None:
         return math.inf
-    sizes = _sizes(precision, true, _norms(true))
+    sizes = _sizes(true, _norms(true), _floors(precision, true))
     return max((errors[name] / size for name, size in sizes.items() if size), default=0.0)
 
 
@@ -216,9 +221,9 @@ def _errors(found: Gradients | None, true: Gradients) -> Norms | None:
     return {None: math.hypot(*errors.values())} | errors
 
 
-def _sizes(precision: Precision, true: Gradients, norms: dict[str, float]) -> Norms:
+def _sizes(true: Gradients, norms: dict[str, float], floors: dict[str, float]) -> Norms:
     """What each error is a share of."""
-    own = {name: max(norms[name], floor) for name, floor in _floors(precision, true).items()}
+    own = {name: max(norm, floors.get(name, 0.0)) for name, norm in norms.items()}
     of_module: dict[str, float] = defaultdict(float)
     for name, size in own.items():
         module = name.rpartition(".")[0]

@@ -86,7 +86,7 @@ def test_a_silent_fault_is_repaired_and_its_step_is_redone(script, untuned, alon
     [
         ("F.cross_entropy(model(x + 4096 * (step >= 70)), y).backward()", "x - 4096"),
         (
-            "F.cross_entropy(model(x.repeat(n := 1 + 3 * (step >= 70), 1)), y.repeat(n)).backward()",
+            "F.cross_entropy(model(x.repeat(1 + 3 * (step >= 70), 1))[:32], y).backward()",
             "x",
         ),
     ],
@@ -148,6 +148,17 @@ def test_audits_change_nothing(script, untuned, weights):
     assert "2 audits" in audited.stderr
     assert untuned("t4", command, "--no-guard").stdout == audited.stdout
     assert distance(with_audits, weights()) == 0
+
+
+def test_gradients_that_underflow_before_the_script_magnifies_them_get_a_higher_scale(
+    script, untuned
+):
+    body = """(1e-13 * F.cross_entropy(model(x), y)).backward()
+    for weight in model.parameters():
+        weight.grad *= 1e13"""
+    done = untuned("t4", script(loop(60, body) + "print(F.cross_entropy(model(x), y).item())"))
+    assert "from here on, with scale 2^" in told(done)[0]
+    assert float(done.stdout) < 0.8
 
 
 SCALES = "scales.append(scaler.state_dict()['scale'])"
@@ -262,7 +273,7 @@ def test_weights_that_the_script_trains_in_half_stay_so(script, untuned, alone, 
 
 
 def test_gradients_from_no_backward_pass_are_left_to_the_script(script, untuned):
-    body = """found = torch.autograd.grad(F.cross_entropy(scores := model(x), y), [*model.parameters()])
+    body = """found = torch.autograd.grad(F.cross_entropy(model(x), y), [*model.parameters()])
     for weight, weight.grad in zip(model.parameters(), found): pass"""
     assert "no call of backward() made" in untuned("t4", script(loop(3, body), SGD)).stderr
 

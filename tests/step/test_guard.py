@@ -52,14 +52,15 @@ def test_only_the_first_fault_is_saved_and_no_file_is_overwritten(project):
     assert sorted(path.name for path in project.glob("*.pt")) == ["step-1-2.pt", "step-1.pt"]
 
 
-def test_start_up_skips_are_no_fault_but_a_collapse_is(project):
+def test_start_up_skips_are_no_fault_and_a_collapse_is_repaired(project, capsys):
     _, _, step = guarded({"precision": "fp16-mixed", "loss_scale": {"init": 2**22}}, project)
     with warnings.catch_warnings():
         warnings.simplefilter("error", GuardWarning)
         applied = [step(torch.randn(16, 4)) for _ in range(12)]
     assert (applied[0], applied[-1]) == (False, True)
-    with pytest.warns(GuardWarning, match="scale has collapsed"):
-        assert not any(step(torch.randn(16, 4), weight=1e12) for _ in range(20))
+    applied = [step(torch.randn(16, 4), weight=1e6) for _ in range(24)]
+    assert (applied[0], applied[-1]) == (False, True)
+    assert "its scale collapses" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore::autoprec.GuardWarning")

@@ -123,7 +123,7 @@ def test_the_trainer_plugin_repairs(project, capsys):
     with_recipe(
         transformers.Trainer(Network("bf16"), arguments, train_dataset=rows), "bf16"
     ).train()
-    assert "step 1: from here on, 'late' stays in fp32" in capsys.readouterr().err
+    assert "from here on, 'late' stays in fp32" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("needed", [{"2.1"}, {"0.0", "3.1"}, {"1"}, {""}])
