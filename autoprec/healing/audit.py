@@ -66,8 +66,9 @@ class Audit:
             if remedy != self._recipe
             if may_rescale or not self.rescales(remedy)
         )
-        cause = _described(diagnosis.findings[0]) if diagnosis.findings else self._symptom()
-        return Repair(next(filter(self._mends, remedies), None), cause)
+        found = next(filter(self._mends, remedies), None)
+        is_explained = diagnosis.findings and (found is None or found in diagnosis.remedies)
+        return Repair(found, _described(diagnosis.findings[0]) if is_explained else self._symptom())
 
     @cached_property
     def _fp32(self) -> Trace:
@@ -139,11 +140,11 @@ class PassAudit(Audit):
         if (comparison := self._compared(own, with_control=False)) is None:
             return Judgement.UNDECIDED
         self.comparison = comparison
-        if not comparison.missed or is_usual(comparison):
+        if comparison.excess <= LIMITS.audit_margin or is_usual(comparison):
             return Judgement.HEALTHY
         controlled = self._compared(own, with_control=True)
         self.excess = controlled.excess if controlled else 0.0
-        return Judgement.MISSES if controlled and controlled.missed else Judgement.HEALTHY
+        return Judgement.MISSES if self.excess > LIMITS.audit_margin else Judgement.HEALTHY
 
     def _compared(self, own: Gradients, *, with_control: bool) -> Comparison | None:
         seed = self._number if with_control else None

@@ -28,6 +28,7 @@ from autoprec.tracing.ranges import RangeWatcher
 
 _WARNING_HEADROOM, _MOST_PERIODS = 8.0, 20
 _OVERFLOWS = (StepOutcome.OVERFLOW, StepOutcome.SCALE_COLLAPSED)
+_READ_ALL_EVERY = 25
 _SPIKE_HISTORY, _SPIKE_MIN_HISTORY = 50, 10
 
 
@@ -67,6 +68,27 @@ class _Step(NamedTuple):
     passes: list[_Pass]
 
 
+class _Generators:
+    """Reading them is slow. Those that passes do not draw from are read only now and then."""
+
+    def __init__(self) -> None:
+        self._whole: RandomState | None = None
+        self._is_fresh = self._draws = self._draws_outside_torch = False
+
+    def before_pass(self, step: int, device: torch.device) -> RandomState:
+        if self._whole is None or self._draws_outside_torch or step % _READ_ALL_EVERY == 1:
+            self._whole, self._is_fresh = RandomState.capture(device), True
+        elif self._draws:
+            return RandomState.capture(device, like=self._whole)
+        return self._whole
+
+    def after_pass(self, state: RandomState, device: torch.device) -> None:
+        if self._is_fresh:
+            self._is_fresh = False
+            self._draws |= not state.is_current(device)
+            self._draws_outside_torch |= state.has_drawn_outside_torch()
+
+
 class Listener(Protocol):
     """The healer."""
 
@@ -96,9 +118,7 @@ class StepGuard:
         self._passes: list[_Pass] = []
         self._batch: Any = None
         self.random_state: RandomState | None = None
-        self._whole_state: RandomState | None = None
-        self._draws_outside_torch = False
-        """Few passes do, so the other generators are read only now and then, to find out."""
+        self._generators = _Generators()
         self._recent_losses: deque[float] = deque(maxlen=_SPIKE_HISTORY)
         self._warn_below = _WARNING_HEADROOM
         self.replay_command = "autoprec diagnose MODEL.py --replay {path}"
@@ -117,10 +137,7 @@ class StepGuard:
         if not torch.is_grad_enabled():  # validation
             return None
         if self.random_state is None:
-            is_known = not self._draws_outside_torch and (self.step - 1) % self._guard.watch_every
-            like = self._whole_state if is_known else None
-            self.random_state = RandomState.capture(self._layout.device, like)
-            self._whole_state = like or self.random_state
+            self.random_state = self._generators.before_pass(self.step, self._layout.device)
             if not self._passes:
                 self.statistics.take()
         is_due = self._format.needs_scaling and self.step >= self._watches_at
@@ -132,8 +149,7 @@ class StepGuard:
     def remember_loss(self, loss: Tensor) -> None:
         """A detached one."""
         state = self.random_state or RandomState.capture(self._layout.device)
-        if state is self._whole_state and not self._draws_outside_torch:
-            self._draws_outside_torch = state.has_drawn_outside_torch()
+        self._generators.after_pass(state, self._layout.device)
         self._passes.append(_Pass(state, self._batch, loss))
         self._batch = self.random_state = None
 

@@ -42,6 +42,9 @@ class Limits:
     leaves almost none, and the worst layers of a chaotic CNN leave most."""
     same_step_batches: int = 3
     """A miss counts if it is the median of this many batches: the fewest that outvote one."""
+    audit_margin: float = 2.0
+    """A real run is audited far more often than a trial, so a miss must be this many times the
+    limit. Its repair must meet the limit itself. Assumed: still far below where damage starts."""
     negligible_gradient: float = 1e-3
     """Under SGD, a gradient this far below its group's moves nothing, so it may be lost."""
 
