@@ -239,7 +239,9 @@ class StepGuard:
         module, peak = max(peaks.items(), key=lambda item: item[1], default=(None, 0.0))
         headroom = self._format.largest / peak if peak else math.inf
         self._headroom = headroom if self._headroom is None else min(self._headroom, headroom)
-        if headroom < self._warn_below:
+        if not headroom and self.listener:  # too late for a warning
+            self.listener.on_sign()
+        elif headroom < self._warn_below:
             self._warn_below = headroom / 2
             if self.listener:
                 self.listener.on_sign()
