@@ -295,6 +295,8 @@ def estimate(
     precision: str | Sequence[str] | None = None,
     batch_size: int | None = None,
     compile: bool = False,
+    total_steps: int | None = None,
+    price: float | None = None,
     allow_network: str | Sequence[str] | None = None,
     keep: PathLike | Sequence[PathLike] | None = None,
     progress: bool = True,
@@ -308,6 +310,8 @@ def estimate(
         precision: The modes. Default: all.
         batch_size: Default: that of your data.
         compile: Under `torch.compile`. Default: only where your code compiles.
+        total_steps: Adds the hours that this many optimizer steps take.
+        price: Of one GPU-hour. Adds their cost.
         allow_network, keep, progress: As for `tune`.
 
     Returns:
@@ -322,8 +326,9 @@ def estimate(
         [('t4', True), ('a100', True)]
     """
     given = {"target": target, "precision": precision, "batch_size": batch_size, "compile": compile}
+    rest = {"total_steps": total_steps, "price": price}
     permits = {"allow_network": allow_network, "keep": keep}
-    options, source = validate(EstimateOptions, given | permits | other), _source(model)
+    options, source = validate(EstimateOptions, given | rest | permits | other), _source(model)
     if isinstance(source, Path) and is_yaml(source):
         raise AutoprecError(f"estimate takes a model file or a command, and not {shown(source)}")
     with _display(source.name, progress) as display:

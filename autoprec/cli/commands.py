@@ -142,6 +142,8 @@ def diagnose(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @click.option(
     "--compile", is_flag=True, help="Under torch.compile. Default: only where your code compiles."
 )
+@click.option("--total-steps", metavar="N", help="Add the hours that this many steps take.")
+@click.option("--price", metavar="DOLLARS", help="Of one GPU-hour. Add the cost of those steps.")
 @flags(*PERMITS)
 def estimate(source: tuple[str, ...], as_json: bool, **options: Any) -> int:
     """Estimate a step's speed and memory on GPUs that you do not have, with no training.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -69,6 +70,7 @@ def count_step(
         batch_size=max(batch_size, 1),
         kernels=_steady_kernels(counter, state),
         live_bytes=counter.memory.peaks(lasting=state),
+        sample_tokens=_sample_tokens(model, batch),
     )
 
 
@@ -78,6 +80,13 @@ def count_flops(model: nn.Module, forward: Callable[[], Any]) -> float:
     with without_fast_path(), counter:
         forward()
     return sum(kernel.flops.total for kernel in counter.kernels)
+
+
+def _sample_tokens(model: nn.Module, batch: Any) -> int | None:
+    """If it embeds rows of integers."""
+    rows = (t for t in tensors_in(batch) if t.ndim == 2 and t.dtype in (torch.int32, torch.int64))
+    embeds = any(isinstance(module, nn.Embedding) for module in model.modules())
+    return next((tensor.shape[1] for tensor in rows if embeds), None)
 
 
 def _add_batch(counter: Counter, batch: Any) -> None:

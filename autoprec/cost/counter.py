@@ -112,6 +112,7 @@ class Counter(TorchDispatchMode):
             launches=launches,
             waits=waits,
             kind=kind,
+            in_update=self.phase == "update",
             compiled=self.region.is_running(),
             host_ops=self._host_ops,
         )
@@ -131,7 +132,6 @@ class Counter(TorchDispatchMode):
             flops=Size(batched=product.flops) if kernel.traffic.batched else Size(product.flops),
             arithmetic=product.arithmetic(has_tf32=self._tf32),
             winograd=product.winograd,
-            in_update=self.phase == "update",
             values=Size(batched=product.scores) if product.scores else kernel.values,
             matmuls=product.matmuls,
             aligned=product.aligned,

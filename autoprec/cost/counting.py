@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from autoprec.core.errors import AutoprecError
 from autoprec.core.records import Record
@@ -19,6 +21,7 @@ from autoprec.recipes.recipe import Recipe
 from autoprec.step.updater import Updater
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.patching import Function, Patches
+from autoprec.trials.blocks import repeated_blocks
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.task import NeedsValues, Task
 
@@ -48,6 +51,8 @@ class Count(Task[Counted]):
 
     answer_type: ClassVar = Counted
     recipe: Recipe
+    checkpoints: bool = False
+    """As if each repeated block made its activations again in the backward pass."""
 
     def execute(self, context: WorkerContext) -> Counted:
         outer = placeholders_in_use()
@@ -137,6 +142,9 @@ class Count(Task[Counted]):
             placeholders.counting() if placeholders else nullcontext(),
         ):
             patches.set_attribute(context, "counted_passes", count)
+            for block in repeated_blocks(model) if self.checkpoints else ():
+                forward = partial(checkpoint, block.forward, use_reentrant=False)
+                patches.set_attribute(block, "forward", forward)
             patches.set_attribute(Updater, "step", noting_gradients(Updater.step))
             counts = stopwatch.count()
         return Counted(counts=counts, idle=_idle(stopwatch.precision.updater, reached))

@@ -6,8 +6,11 @@ from typing import Literal
 from autoprec.core.errors import AutoprecError
 from autoprec.cost.counting import Count, Counted
 from autoprec.cost.fp8_layers import ChooseFp8Layers
+from autoprec.cost.op_counts import OpCounts
+from autoprec.cost.spreading import UNDER_A_POLICY, share_of
 from autoprec.hardware.catalogue import Gpu
 from autoprec.jobs.results import NoEstimate
+from autoprec.jobs.spread import Spread
 from autoprec.process.executor import Executor, accident_in_fp32
 from autoprec.process.messages import AccidentError
 from autoprec.recipes.fp8_settings import INSTALL_TORCHAO, Fp8, has_torchao
@@ -30,6 +33,7 @@ class CountedModes:
     def __init__(self, executor: Executor, modes: Sequence[Mode], *, compile: bool) -> None:
         self.compiled = compile or executor.profile.compiles
         self.parameters = executor.profile.modules[""]
+        self.spread, self.today = executor.profile.spread, executor.profile.today
         self.steps: dict[Mode, Counted] = {}
         self.notes: list[str] = []
         self._executor = executor
@@ -42,11 +46,38 @@ class CountedModes:
             self.notes.append(
                 "As by torch's default, fp32 runs convolutions and RNNs in TF32 on cards with it."
             )
-        for mode in (mode for mode in modes if mode is not Mode.FP32):
-            self._try(mode)
-        if self._obstacles.keys() == set(modes):
+        for mode in modes:
+            form = self._form_of(mode, self.spread)
+            if not self._counted(form):
+                self._obstacles[mode] = self._obstacles[form]
+        if self._obstacles.keys() >= set(modes):
             raise AutoprecError("\n".join(reason for _, reason in self._obstacles.values()))
         self.notes += executor.profile.notes
+        if executor.profile.is_quantised:
+            self.notes.append(
+                "Warning: quantised layers are counted as the CPU's code for them runs, which is "
+                "not a GPU's. Their time and their working memory may be far off."
+            )
+
+    def share(self, mode: Mode, spread: Spread | None = None) -> OpCounts:
+        """One GPU's, in the job as it is or in another."""
+        spread = spread or self.spread
+        counted = self._counted(self._form_of(mode, spread)) or self.steps[mode]
+        return share_of(counted.counts, spread, mode, counted.batches)
+
+    def checkpointed(self, mode: Mode) -> OpCounts | None:
+        """None if the model cannot be counted so."""
+        count = Count(recipe=self._recipe(self._form_of(mode, self.spread)), checkpoints=True)
+        try:
+            counted = self._executor.run(count)
+        except (AutoprecError, AccidentError):
+            return None
+        return share_of(counted.counts, self.spread, mode, counted.batches)
+
+    def in_half_weights(self, gpu: Gpu) -> Mode | None:
+        """fp16 weights seldom train."""
+        is_native = gpu.describe().precisions[Mode.BF16_TRUE] == "accelerated"
+        return Mode.BF16_TRUE if is_native and self._counted(Mode.BF16_TRUE) else None
 
     def why_none(self, gpu: Gpu, mode: Mode) -> NoEstimate | None:
         obstacle = self._obstacles.get(mode)
@@ -55,6 +86,14 @@ class CountedModes:
         if obstacle is None:
             return None
         return NoEstimate(target=gpu.id, precision=mode, status=obstacle[0], reason=obstacle[1])
+
+    def _form_of(self, mode: Mode, spread: Spread) -> Mode:
+        return UNDER_A_POLICY.get(mode, mode) if spread.shards > 1 else mode
+
+    def _counted(self, mode: Mode) -> Counted | None:
+        if mode not in self.steps and mode not in self._obstacles:
+            self._try(mode)
+        return self.steps.get(mode)
 
     def _try(self, mode: Mode) -> None:
         try:
@@ -70,12 +109,13 @@ class CountedModes:
 
     def _count(self, mode: Mode) -> Counted:
         self._executor.progress.stage(f"counting {mode}", 0)
-        recipe = Recipe(precision=mode, autocast_cache=mode.autocasts, compile=self.compiled)
-        if mode.uses_fp8:
-            recipe = recipe.replace(fp8=self._fp8())
-        counted = self.steps[mode] = self._executor.run(Count(recipe=recipe))
+        counted = self.steps[mode] = self._executor.run(Count(recipe=self._recipe(mode)))
         self.notes += counted.notes
         return counted
+
+    def _recipe(self, mode: Mode) -> Recipe:
+        recipe = Recipe(precision=mode, autocast_cache=mode.autocasts, compile=self.compiled)
+        return recipe.replace(fp8=self._fp8()) if mode.uses_fp8 else recipe
 
     def _fp8(self) -> Fp8:
         if not has_torchao():

@@ -76,7 +76,7 @@ class Kernel(NamedTuple):
     winograd: bool = False
     """A 3x3 convolution that Winograd's algorithm can do with fewer multiplications."""
     in_update: bool = False
-    """Its FLOPs are the optimizer's (Muon, Shampoo), whose dtype no precision mode decides."""
+    """Any FLOPs of its are the optimizer's, as in Muon, whose dtype no precision mode decides."""
     launches: int = 1
     """An op over a list of tensors, or over an RNN's time steps, needs several."""
     waits: bool = False
@@ -103,12 +103,24 @@ class Kernel(NamedTuple):
         )
 
 
+class Collective(NamedTuple):
+    """A step's all-gathers or reduce-scatters among the same ranks."""
+
+    nbytes: int
+    """Of the whole tensors, in all."""
+    calls: int
+    ranks: int
+    per_machine: int
+
+
 class OpCounts(Record):
     batch_size: int
     kernels: tuple[Kernel, ...]
     """In the order they ran."""
     live_bytes: tuple[Size, ...]
     """The bytes of live tensors at each moment that is the peak for some batch size."""
+    collectives: tuple[Collective, ...] = ()
+    sample_tokens: int | None = None
 
     @property
     def flops(self) -> float:

@@ -5,6 +5,7 @@ from functools import cache
 
 from autoprec.core.records import Record
 from autoprec.cost.calibration import FITTED, SPEEDUP_MISS, STEP_MISS, Calibration
+from autoprec.cost.communication import exposed_seconds
 from autoprec.cost.kernel_time import Bound, Device, DeviceTime, host_seconds
 from autoprec.cost.op_counts import Kernel, OpCounts
 from autoprec.hardware.catalogue import Gpu
@@ -61,7 +62,8 @@ def estimate(counts: OpCounts, gpu: Gpu, constants: Calibration = FITTED) -> Est
     spent["launch"] += seconds - busy
     # When the host is the slower of the two, faster kernels would change little.
     starved = sum(launch for launch, _, _ in costs) >= busy
-    room = (gpu.memory_gib * 2**30 * _USABLE_MEMORY - _CONTEXT_BYTES) / _ALLOCATOR_SLACK
+    room = room_on(gpu)
+    seconds += exposed_seconds(counts.collectives, gpu, seconds)
     return Estimate(
         step_ms=seconds * 1e3,
         step_ms_range=(seconds * 1e3 / STEP_MISS, seconds * 1e3 * STEP_MISS),
@@ -69,8 +71,13 @@ def estimate(counts: OpCounts, gpu: Gpu, constants: Calibration = FITTED) -> Est
         bound="launch" if starved else max(spent, key=spent.__getitem__),
         memory_bytes=counts.peak_bytes,
         fits=counts.peak_bytes <= room,
-        largest_batch=_largest_batch(counts, room),
+        largest_batch=largest_batch(counts, room),
     )
+
+
+def room_on(gpu: Gpu) -> float:
+    """For live tensors, in bytes."""
+    return (gpu.memory_gib * 2**30 * _USABLE_MEMORY - _CONTEXT_BYTES) / _ALLOCATOR_SLACK
 
 
 def _step_seconds(costs: list[tuple[float, DeviceTime, bool]], host: float) -> float:
@@ -90,7 +97,7 @@ def _step_seconds(costs: list[tuple[float, DeviceTime, bool]], host: float) -> f
     return device
 
 
-def _largest_batch(counts: OpCounts, room: float) -> int:
+def largest_batch(counts: OpCounts, room: float) -> int:
     if any(size.fixed > room for size in counts.live_bytes):
         return 0
     growth = [(room - size.fixed) / size.batched for size in counts.live_bytes if size.batched]

@@ -34,6 +34,9 @@ class Gpu(Record):
     """Of those rates, what a board with little power for its chip keeps up."""
     memory_gb_s: float
     memory_gib: float
+    link: str
+    network: str
+    """These two name the usual links within a machine and between machines, in links.csv."""
     evidence: Literal["vendor_copy", "secondary", "derived"]
     sources: str
     remarks: str = ""
@@ -60,11 +63,27 @@ class Gpu(Record):
         )
 
 
+class Interconnect(Record):
+    id: str
+    gb_s: float
+    """In one direction."""
+    sources: str
+    remarks: str = ""
+
+
 @cache
 def all_gpus() -> tuple[Gpu, ...]:
-    lines = files("autoprec.hardware").joinpath("gpus.csv").read_text("utf-8").splitlines()
-    rows = ({key: value for key, value in row.items() if value} for row in csv.DictReader(lines))
-    return tuple(map(Gpu.model_validate, rows))
+    return tuple(map(Gpu.model_validate, _rows("gpus.csv")))
+
+
+@cache
+def find_link(name: str) -> Interconnect:
+    return next(Interconnect.model_validate(row) for row in _rows("links.csv") if row["id"] == name)
+
+
+def _rows(name: str) -> list[dict[str, str]]:
+    lines = files("autoprec.hardware").joinpath(name).read_text("utf-8").splitlines()
+    return [{key: value for key, value in row.items() if value} for row in csv.DictReader(lines)]
 
 
 def find_gpu(name: str) -> Gpu:

@@ -146,3 +146,11 @@ class EstimateOptions(Permits):
     precision: Annotated[tuple[ModeName, ...], BeforeValidator(listed)] = ()
     batch_size: Annotated[int, Field(gt=0, le=2**24)] | None = None
     compile: bool = False
+    total_steps: Positive | None = None
+    price: Positive | None = None
+
+    @model_validator(mode="after")
+    def _price_needs_steps(self) -> "EstimateOptions":
+        if self.price and not self.total_steps:
+            raise ValueError("a price gives a cost only together with --total-steps")
+        return self

@@ -175,7 +175,15 @@ class Estimate(Performance):
     target: str
     precision: ModeName
     support: Support
+    samples_per_s: float
     samples_per_second: float
+    tokens_per_s: float | None = None
+    """These three are one GPU's."""
+    hours: float | None = None
+    dollars: float | None = None
+    """For all of the job's GPUs."""
+    to_fit: str | None = None
+    """The least change that makes it fit."""
 
 
 class NoEstimate(Record):
@@ -193,6 +201,10 @@ class EstimateResult(Result):
     batch_size: int
     batches_per_step: int
     compiled: bool
+    gpus: int = 1
+    parallelism: str | None = None
+    today: ModeName | None = None
+    """The mode that a script trains in by itself."""
     targets: tuple[str, ...]
     estimates: tuple[Estimate, ...]
     missing: tuple[NoEstimate, ...] = ()

@@ -14,7 +14,9 @@ _MARKS = {"unavailable": "n/a", "failed": "fails"}
 _CARDS_TO_A_SCREEN = 4
 
 
-def _figure(value: float) -> str:
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:.3g}" if value < 100 else f"{float(f'{value:.3g}'):,.0f}"
 
 
@@ -29,7 +31,10 @@ def _largest_batch(estimate: Estimate) -> str:
 
 _LINES: dict[str, Callable[[Estimate], str]] = {
     "step ms": lambda estimate: _figure(estimate.step_ms),
-    "samples/s": lambda estimate: _figure(estimate.samples_per_second),
+    "samples/s": lambda estimate: _figure(estimate.samples_per_s),
+    "tokens/s": lambda estimate: _figure(estimate.tokens_per_s),
+    "hours": lambda estimate: _figure(estimate.hours),
+    "dollars": lambda estimate: _figure(estimate.dollars),
     "speed-up": lambda estimate: times(estimate.speedup or 1),
     "its range": _range,
     "memory": lambda estimate: size(estimate.memory_bytes),
@@ -42,23 +47,58 @@ def estimate_text(result: EstimateResult) -> str:
     step = f"a batch of {result.batch_size:,}"
     if result.batches_per_step > 1:
         step = f"{result.batches_per_step} batches of {result.batch_size:,}"
-    marks = (f"{_MARKS[one.status]}: {one.reason}" for one in result.missing)
+    job = "Every figure is estimated."
+    if result.parallelism:
+        job = (
+            f"{result.parallelism} spreads it over {result.gpus:,} GPUs. Every figure is estimated "
+            "for one of them, with its communication; a cost is for all."
+        )
+    marks = [f"{_MARKS[one.status]}: {one.reason}" for one in result.missing]
+    if any(one.precision is result.today for one in result.estimates):
+        marks.append("*: the mode that the script has today")
+    marks += [
+        f"{mode} is left out: it has the figures of {twin}" for mode, twin in _twins(result).items()
+    ]
     return sections(
         paragraph(
             f"{result.model}: {counted(result.parameters, 'parameter')}, {step} in each step, "
-            f"{'compiled' if result.compiled else 'eager'}. Every figure is estimated."
+            f"{'compiled' if result.compiled else 'eager'}. {job}"
         ),
         _table(result),
         paragraph(_legend(result)),
+        bullets("To make it fit", _changes(result)),
         bullets("Marks", dict.fromkeys(marks)),
         bullets("Notes", result.notes),
     )
+
+
+def _twins(result: EstimateResult) -> dict[Mode, Mode]:
+    """Modes that change nothing in this model beyond what an earlier one does."""
+    figures: dict[Mode, list[object]] = {}
+    for one in result.estimates:
+        figures.setdefault(one.precision, []).append((one.target, one.step_ms, one.memory_bytes))
+    twins = {mode: next(m for m in figures if figures[m] == own) for mode, own in figures.items()}
+    return {mode: twin for mode, twin in twins.items() if mode not in (twin, result.today)}
+
+
+def _changes(result: EstimateResult) -> list[str]:
+    """For each card, in the script's own half precision, or else the fastest with fp32 weights."""
+    cards: dict[str, list[str]] = {}
+    for target in result.targets:
+        found = [one for one in result.estimates if one.target == target]
+        own = [one for one in found if one.precision is result.today and one.precision.half]
+        mixed = [one for one in found if not one.precision.half_optimizer]
+        best = min(own or mixed or found, key=lambda one: one.step_ms, default=None)
+        if best and best.to_fit:
+            cards.setdefault(f"in {best.precision}: {best.to_fit}.", []).append(target)
+    return [f"{', '.join(targets)}, {change}" for change, targets in cards.items()]
 
 
 def _table(result: EstimateResult) -> str:
     found: list[Estimate | NoEstimate] = [*result.estimates, *result.missing]
     cells = {(one.target, one.precision): one for one in found}
     modes = [mode for mode in Mode if (result.targets[0], mode) in cells]
+    modes = [mode for mode in modes if mode not in _twins(result)]
     lines = {name: line for name, line in _LINES.items() if any(map(line, result.estimates))}
 
     def cell(one: Estimate | NoEstimate) -> str:
@@ -69,7 +109,9 @@ def _table(result: EstimateResult) -> str:
     rows = []
     for index, target in enumerate(result.targets):
         if index % _CARDS_TO_A_SCREEN == 0:
-            rows.append(["estimated", *(mode.replace("-", "-\n") for mode in modes)])
+            rows.append(
+                ["estimated", *(m.replace("-", "-\n") + "*" * (m is result.today) for m in modes)]
+            )
         rows += [[target], ["\n".join(lines), *(cell(cells[target, mode]) for mode in modes)]]
     aligned = ["left", *["right"] * len(modes)]
     text = tabulate(rows, tablefmt="plain", colalign=aligned, disable_numparse=True).splitlines()

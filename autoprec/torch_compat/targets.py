@@ -11,10 +11,9 @@ COMPILE = "torch:compile"
 AVERAGED_WEIGHTS = "torch.optim.swa_utils:_group_tensors_by_device_and_dtype"
 
 DDP = "torch.nn.parallel:DistributedDataParallel.__init__"
-FSDP = (
-    "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
-    "torch.distributed.fsdp:fully_shard",
-)
+FULLY_SHARD = "torch.distributed.fsdp:fully_shard"
+FSDP = ("torch.distributed.fsdp:FullyShardedDataParallel.__init__", FULLY_SHARD)
+TENSOR_PARALLEL = "torch.distributed.tensor.parallel:parallelize_module"
 END_OF_GROUP = "torch.distributed:destroy_process_group"
 JOIN = "torch.distributed.algorithms.join:Join"
 # Of `torch.distributed`, each with the parameter that it writes to.

@@ -13,9 +13,12 @@ from autoprec.core.user_code import is_user_file
 from autoprec.core.version import __version__
 from autoprec.hardware.devices import Hardware
 from autoprec.jobs.baseline import Versions
+from autoprec.jobs.spread import Spread
 from autoprec.recipes.modes import Mode
+from autoprec.step.half_base import quantised_tensors
 from autoprec.step.precision import Precision
 from autoprec.step.updater import Updater, idle_knobs
+from autoprec.trials.blocks import repeated_blocks, weight_groups
 
 _FRAMEWORKS = ("accelerate", "lightning", "peft", "pytorch_lightning", "timm", "transformers")
 
@@ -41,6 +44,8 @@ class Profile(Record):
     today: Mode | None = None
     """The mode that a script trains in by itself."""
     ranks: int = 1
+    spread: Spread
+    is_quantised: bool = False
     compiles: bool = False
     """The user's code calls `torch.compile`."""
     half_only: tuple[str, ...] = ()
@@ -71,6 +76,8 @@ def profile_of(precision: Precision, hardware: Hardware, inputs: str, **facts: A
         fingerprint=_fingerprint_of_code(updater, inputs),
         modules=sizes | {"": sum(p.numel() for p in model.parameters())},
         missing_knobs=tuple(idle_knobs(model, *updater.optimizers)),
+        spread=Spread(groups=weight_groups(model, dict.fromkeys(repeated_blocks(model), False))),
+        is_quantised=bool(quantised_tensors(model)),
         **facts,
     )
 

@@ -63,6 +63,9 @@ class Frameworks:
         patches.replace("accelerate.state:AcceleratorState.mixed_precision", self._as_asked)
         patches.wrap("transformers.training_args:TrainingArguments.__post_init__", self._trainer)
         patches.before("deepspeed:initialize", lambda _: self._refuse_sharding("deepspeed"))
+        patches.before(
+            targets.TENSOR_PARALLEL, lambda _: self._refuse(sharding_refused("tensor parallelism"))
+        )
         for target in targets.FSDP:
             patches.before(target, lambda _: self._refuse_sharding("fsdp"))
 

@@ -15,7 +15,7 @@ DATA_PARALLEL = (
 def sharding_refused(library: str) -> AutoprecError:
     return AutoprecError(
         f"{library} is not supported: it shards and casts the weights by its own policy. "
-        "Use one device or DDP"
+        "Use one device or DDP. `autoprec estimate` takes a script that calls `fully_shard` itself"
     )
 
 

@@ -14,6 +14,7 @@ from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise
 from autoprec.frontends.script.discovery import live_instances
 from autoprec.frontends.script.link import Link
 from autoprec.frontends.script.replayed_pass import ScriptStep
+from autoprec.frontends.script.whole_job import WholeJob
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.taping.graph import Constant, Node
@@ -81,7 +82,7 @@ class Sample:
         context = capture.context
         trains = not context.setup.only_estimates
         notes = [*(approximations(capture.models) if capture.emulated and trains else ())]
-        if count > 1:
+        if count > 1 and trains:
             notes.append(f"Speed and memory are one of {count} ranks', with no communication.")
         return profile_of(
             capture.precision,
@@ -119,7 +120,12 @@ class FirstLook(Capture):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link, Recipe(), link.request.setup.method.seed, strict=False)
-        self._sample = Sample(self)
+        self._sample, self._job = Sample(self), WholeJob(self.own.note)
+
+    def install(self) -> None:
+        super().install()
+        if self.context.setup.only_estimates:
+            self._job.install(self.patches)
 
     def on_call(self, step: ScriptStep, call: Callable[[], object]) -> object:
         self._sample.note_call(step)
@@ -131,6 +137,9 @@ class FirstLook(Capture):
 
     def on_step_end(self) -> None:
         self._sample.note_step()
+        if (profile := self._sample.profile) and self.context.setup.only_estimates:
+            spread, notes = self._job.spread(self.models, profile.spread), self._job.notes
+            self._sample.profile = profile.replace(spread=spread, notes=(*profile.notes, *notes))
         if self.steps == STEPS:
             raise _Enough
 
