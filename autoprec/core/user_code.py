@@ -53,6 +53,13 @@ def is_user_file(filename: str) -> bool:
     return origin_of(filename) == "user"
 
 
+def origin_of_function(function: Any) -> Literal["user", "library", "machinery"]:
+    """Also of a partial, a method or a callable object. A built-in counts as the user's."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return origin_of(code.co_filename) if code else "user"
+
+
 def _installed_part(path: Path) -> Path | None:
     return next((path.relative_to(p) for p in path.parents if p.name in _INSTALL_FOLDERS), None)
 

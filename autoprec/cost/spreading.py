@@ -6,6 +6,8 @@ from autoprec.recipes.modes import Mode
 
 # FSDP holds the group at work, the buffer that it came in, and the next one's.
 _GROUPS_IN_FLIGHT = 3
+# All that FSDP adds on the GPU itself, as passes over memory. Chosen on published runs.
+_PASSES_OVER_WHAT_MOVES = 10
 _BUCKET_BYTES = 25 * 2**20
 # What FSDP's Python does around each group's gather or reduction, in views. An assumption.
 _HOST_OPS_OF_A_COLLECTIVE = 100
@@ -69,7 +71,10 @@ def _sharded(counts: OpCounts, spread: Spread, mode: Mode, passes: int) -> OpCou
     if (replicas := spread.gpus // shards) > 1:
         collectives.append(_all_reduce(gradients, len(groups), replicas, 1))
     copies = Kernel(
-        "copy", Size(2 * moved), launches=calls, host_ops=_HOST_OPS_OF_A_COLLECTIVE * calls
+        "copy",
+        Size(_PASSES_OVER_WHAT_MOVES * moved),
+        launches=calls,
+        host_ops=_HOST_OPS_OF_A_COLLECTIVE * calls,
     )
     kernels = (_of_a_shard(k, widening / shards) if k.in_update else k for k in counts.kernels)
     return counts.replace(

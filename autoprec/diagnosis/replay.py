@@ -19,6 +19,7 @@ from autoprec.core.user_code import (
 )
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.gradient_hooks import scaled_by
 from autoprec.tensors.ops import sample_of
 from autoprec.torch_compat import bulk
 from autoprec.tracing.tracer import SAMPLE_SIZE, Op, Tracer
@@ -93,7 +94,11 @@ def replay(
                     # A score has left the tensors behind, and its op with them.
                     trace.spoiled = None if step.kind is StepKind.SCORE else tracer.producer(loss)
                 elif with_backward:
-                    with calling("the backward pass"), layout.backward_pass():
+                    with (
+                        calling("the backward pass"),
+                        layout.backward_pass(),
+                        scaled_by(trace.scale),
+                    ):
                         (loss.float() * trace.scale).backward()
             _read_gradients(model, tracer, trace)
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):

@@ -1,5 +1,6 @@
 """One pass of a real run held against fp32, and the repair for one that fails."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -26,6 +27,8 @@ class Judgement(Enum):
     UNDECIDED = auto()
     """The loss scale was too high, or fp32 has no gradient to compare with."""
     FAILS_IN_FP32 = auto()
+    ONLY_THE_LOSS_FAILS = auto()
+    """In fp32 too, as when one of its terms is the mean of nothing."""
     MISSES = auto()
     NOT_FINITE = auto()
     """Or it raises."""
@@ -67,7 +70,7 @@ class Audit:
             if may_rescale or not self.rescales(remedy)
         )
         found = next(filter(self._mends, remedies), None)
-        is_explained = diagnosis.findings and (found is None or found in diagnosis.remedies)
+        is_explained = diagnosis.findings and (found is None or _follows(found, diagnosis))
         return Repair(found, _described(diagnosis.findings[0]) if is_explained else self._symptom())
 
     @cached_property
@@ -133,6 +136,8 @@ class PassAudit(Audit):
         if (true := self._test.in_fp32(self._step)) is None:
             return Judgement.FAILS_IN_FP32
         self._true = true
+        if not precision.is_loss_finite() and not math.isfinite(self._fp32.loss):
+            return Judgement.ONLY_THE_LOSS_FAILS
         own = None if has_failed else self._under(self._recipe, precision.scale_of_a_pass)
         if own is None:
             at_lowest = self._under(self._recipe, self._diagnoser.lowest_scale)
@@ -183,6 +188,15 @@ class PassAudit(Audit):
             return False
         comparison = self._compared(own, with_control=True)
         return comparison is None or not comparison.missed
+
+
+def _follows(remedy: Recipe, diagnosis: Diagnosis) -> bool:
+    """Rounding is everywhere, so it is the cause only where the remedy has taken it away."""
+    finding = diagnosis.findings[0]
+    is_elsewhere = finding.cause == "rounding" and not covers(
+        remedy.keep_fp32, finding.module or ""
+    )
+    return remedy in diagnosis.remedies and not is_elsewhere
 
 
 def _described(finding: Finding) -> str:

@@ -43,6 +43,7 @@ class _News:
     remedies: list[Recipe | None] = field(default_factory=list)
     scale: float | None = None
     fails_in_fp32: bool = False
+    is_loss_beside_the_point: bool = False
     drops_step: bool = False
     wants_audit: bool = False
     due: int = 0
@@ -187,6 +188,8 @@ class Healer:
             found.audited.add(kind)
         if answer.judgement is Judgement.FAILS_IN_FP32:
             self._own_news().fails_in_fp32 = True
+        if answer.judgement is Judgement.ONLY_THE_LOSS_FAILS:
+            self._own_news().is_loss_beside_the_point = True
         self._act_on(answer)
         if answer.repair:
             self._redo(step)
@@ -282,6 +285,11 @@ class Healer:
             precision.scaler.scale = min(scales)
         elif self._guard.comeback and any(news.fails_in_fp32 or news.remedies for news in shared):
             self._guard.comeback.undo_sinking()
+        if any(news.is_loss_beside_the_point for news in shared) and precision.heeds_loss:
+            precision.heeds_loss = False
+            self._tell(
+                "the loss is not finite in fp32 either, but its gradients are, so they decide."
+            )
         if any(news.fails_in_fp32 for news in shared):
             if not precision.holds_scale:
                 self._held_since = self._budget.steps

@@ -38,7 +38,7 @@ class Skips:
         self.stalled_steps += 1
 
     def complaint(self) -> str:
-        steps = self.stalled_steps + _WINDOW - 1
+        steps = self.stalled_steps + _MOST_SKIPPED - 1
         return (
             f"training has stopped learning: nearly all of its last {steps:,} updates were skipped"
         )

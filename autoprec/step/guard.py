@@ -228,6 +228,8 @@ class StepGuard:
         if outcome is StepOutcome.SCALE_COLLAPSED and self._scaler:
             return f"the loss scale has collapsed to {self._scaler.scale:g}"
         history = list(self._recent_losses) if self._guard.spike else []
+        if not math.isfinite(loss):
+            return None
         self._recent_losses.append(loss)  # spikes too, so that a lasting change is accepted
         if self._guard.spike and len(history) >= _SPIKE_MIN_HISTORY:
             usual = median(history)

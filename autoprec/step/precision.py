@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from autoprec.core.errors import AutoprecError
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.step.gradient_hooks import follow_hooks, retained, scaled_by
 from autoprec.step.guard import Guard, StepGuard
 from autoprec.step.layout import Layout
 from autoprec.step.scaler import Scaler, StepOutcome, decide_step
@@ -52,8 +53,12 @@ class Precision:
         """How much of each batch a trial trains on."""
         self.holds_scale = False
         """fp32's gradients are not finite either. They are left for the caller to mend, or not."""
+        self.heeds_loss = True
+        """Until a loss is seen that is NaN in fp32 too, with finite gradients."""
         self._losses: list[Tensor] = []
         self._weights: list[Tensor] = list(layout.model.parameters())
+        if self.scaler:
+            follow_hooks(self._weights)
         self._overflows: list[Tensor] = []
         self._leaves: tuple[object, list[Tensor]] = None, []
         self._unscaled: object = None
@@ -118,11 +123,11 @@ class Precision:
         if self.guard:
             self.guard.remember_loss(self._losses[-1])
         scale, factor = self.loss_scale, self.loss_scale / self.accumulate
-        leaves = [*self._all_leaves(), *others] if self.scaler else []
+        leaves = [*self._all_leaves(), *others, *retained()] if self.scaler else []
         if earlier := _gradients(leaves):
             with torch.no_grad():
                 bulk.multiply_(earlier, scale)
-        with self.layout.backward_pass():
+        with self.layout.backward_pass(), scaled_by(scale):
             backward(loss if factor == 1 else loss.float() * factor)
         gradients = _gradients(leaves)
         self._overflows = bulk.unscale_(gradients, scale) if gradients else []
@@ -137,7 +142,7 @@ class Precision:
         return len(self._losses)
 
     def is_loss_finite(self) -> bool:
-        return bool(self._losses[-1].isfinite())
+        return not self.heeds_loss or bool(self._losses[-1].isfinite())
 
     def has_pass_failed(self) -> bool:
         """Whether the latest loss, or a gradient, is not finite."""
@@ -293,7 +298,7 @@ class Precision:
             is_shared = not ranks.state.are_uneven  # or a loss and a buffer are one rank's alone
             scale, outcome = (
                 self.loss_scale,
-                self.outcome(heed_loss=is_shared and not self.holds_scale),
+                self.outcome(heed_loss=is_shared and self.heeds_loss and not self.holds_scale),
             )
             reading = self._screened
             suspect_buffers = is_shared and reading.suspect_buffers

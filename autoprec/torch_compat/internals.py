@@ -18,6 +18,9 @@ buffer_slots = attrgetter("_buffers")
 child_slots = attrgetter("_modules")
 forward_hooks = attrgetter("_forward_hooks")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
+backward_hooks = attrgetter("_backward_hooks")
+tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 version_of = attrgetter("_version")
@@ -45,6 +48,11 @@ without_any_autocast = torch._C._DisableAutocast
 
 _CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def next_hook_number() -> int:
+    """Other once any hook has been registered."""
+    return torch.utils.hooks.RemovableHandle.next_id
 
 
 def without_autocast() -> Any:

@@ -8,6 +8,10 @@ STEP_DECORATOR = "torch.optim:Optimizer.profile_hook_step"  # wraps each class's
 ADD_PARAM_GROUP = "torch.optim:Optimizer.add_param_group"
 MODULE_PICKLING = "torch.nn:Module.__reduce_ex__"
 COMPILE = "torch:compile"
+GRADIENT_HOOK = "torch:Tensor.register_hook"
+ACCUMULATED_HOOK = "torch:Tensor.register_post_accumulate_grad_hook"
+RETAIN_GRAD = "torch:Tensor.retain_grad"
+MODULE_BACKWARD_HOOKS = "torch.utils.hooks:BackwardHook.__init__"
 AVERAGED_WEIGHTS = "torch.optim.swa_utils:_group_tensors_by_device_and_dtype"
 
 DDP = "torch.nn.parallel:DistributedDataParallel.__init__"

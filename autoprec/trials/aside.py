@@ -19,6 +19,8 @@ from autoprec.step.half_base import Recast
 from autoprec.taping.collectives import collectives
 from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat.internals import (
+    OF_EVERY_MODULE,
+    backward_hooks,
     buffer_slots,
     forward_hooks,
     forward_pre_hooks,
@@ -28,8 +30,8 @@ from autoprec.torch_compat.internals import (
 )
 
 _DEPTH = 3
+_LARGEST_ARRAY = 2**24  # bytes; a larger one is a table
 _MOST_SEARCHED = 64  # items of a container; a longer one is a log or a data set
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -79,10 +81,11 @@ class _Keeper:
         self._undo.callback(_refill, attributes, dict(attributes))
         for name, buffer in buffers.items():
             self._undo.callback(buffers.__setitem__, name, buffer)
-        for name in attributes.keys() - _OF_EVERY_MODULE:
+        for name in attributes.keys() - OF_EVERY_MODULE:
             self._keep(attributes[name], _DEPTH)
         self._keep_reach_of(getattr(type(module), "forward", None))
-        for hook in (*forward_hooks(module).values(), *forward_pre_hooks(module).values()):
+        kinds = (forward_hooks, forward_pre_hooks, backward_hooks)
+        for hook in (hook for hooks_of in kinds for hook in hooks_of(module).values()):
             self._keep(getattr(hook, "__self__", hook), _DEPTH)
             self._keep(getattr(hook, "args", None), _DEPTH)  # of a partial
             self._keep_reach_of(getattr(hook, "func", hook))
@@ -113,6 +116,9 @@ class _Keeper:
             restore(value.set_state, value.get_state())
         elif type(value) is random.Random:
             restore(value.setstate, value.getstate())
+        elif type(value) is np.ndarray:
+            if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
+                restore(np.copyto, value, value.copy())
         elif type(value) is Tensor:
             if is_writable(value) and not value.requires_grad and version_of(value):
                 restore(put_back, value, value.to("cpu", copy=True))  # it is written to in place

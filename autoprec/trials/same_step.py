@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autoprec.recipes.formats import FP8
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.gradient_hooks import scaled_by
 from autoprec.step.layout import Layout
 from autoprec.step.precision import Precision
 from autoprec.torch_compat import bulk
@@ -198,6 +199,7 @@ def gradients_of(
         for name in (n for n, weight in weights.items() if saves_memory and weight.requires_grad):
             accumulator = torch.autograd.graph.get_gradient_edge(weights[name]).node
             hooks.enter_context(accumulator.register_hook(partial(take, name)))
+        hooks.enter_context(scaled_by(scale))
         backward(step, loss.float() * scale)
     for name in weights:
         take(name)

@@ -128,11 +128,13 @@ def test_audits_change_nothing(script, untuned, weights):
             super().__init__()
             self.codes, self.log = nn.Parameter(torch.zeros(16)), []
             self.calls, self.draws = torch.zeros(()), np.random.default_rng(0)
+            self.counts = np.zeros(1)
 
         def forward(self, x):
             global passes
             passes += 1
             self.calls += 1
+            self.counts += 1
             self.log.append(self.draws.random() + random.random() + np.random.rand())
             self.codes.data.lerp_(x.detach().mean(0), 0.1)
             return x + self.codes
@@ -143,7 +145,9 @@ def test_audits_change_nothing(script, untuned, weights):
     model[1].register_forward_hook(lambda *call: seen.append(call[2].sum().item()))
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
     """
-    command = script(loop(12) + "print(passes, model[0].calls, model[0].log, seen)", set_up)
+    command = script(
+        loop(12) + "print(passes, model[0].calls, model[0].counts, model[0].log, seen)", set_up
+    )
     audited, with_audits = untuned("t4", command), weights()
     assert "2 audits" in audited.stderr
     assert untuned("t4", command, "--no-guard").stdout == audited.stdout
@@ -278,6 +282,79 @@ def test_gradients_from_no_backward_pass_are_left_to_the_script(script, untuned)
     assert "no call of backward() made" in untuned("t4", script(loop(3, body), SGD)).stderr
 
 
+def near_the_plain_run(untuned, alone, target, command, within=0.02):
+    found, true = (float(printed) for printed in (untuned(target, command).stdout, alone(command)))
+    return found == pytest.approx(true, rel=within)
+
+
+SCORE = "print(F.cross_entropy(model(x), y).item())"
+CLAMP = "lambda gradient: gradient.clamp(-0.1, 0.1)"
+SEE_GRADIENTS = {
+    "a weight's hook": (f"[weight.register_hook({CLAMP}) for weight in model.parameters()]", PLAIN),
+    "an activation's hook": (
+        "",
+        f"h = model[:1](x); h.register_hook({CLAMP}); F.cross_entropy(model[1:](h), y).backward()",
+    ),
+    "a module's hook": (
+        f"model[3].register_full_backward_hook(lambda _, into, __: (({CLAMP})(into[0]),))",
+        PLAIN,
+    ),
+    "a hook after accumulation": (
+        "def clip(weight): weight.grad.clamp_(-0.1, 0.1)\n"
+        "[weight.register_post_accumulate_grad_hook(clip) for weight in model.parameters()]",
+        PLAIN,
+    ),
+    "retain_grad": (
+        "",
+        "h = model[:1](x); h.retain_grad(); F.cross_entropy(model[1:](h), y).backward(); "
+        "F.cross_entropy(model[1:](model[:1](x) + h.grad), y).backward()",
+    ),
+    "an optimizer in a hook": (
+        "def update(weight): own[weight].step(), own[weight].zero_grad()\n"
+        "own = {weight: torch.optim.SGD([weight], 0.05) for weight in model.parameters()}\n"
+        "[weight.register_post_accumulate_grad_hook(update) for weight in own]",
+        PLAIN,
+    ),
+}
+
+
+@pytest.mark.parametrize(("set_up", "body"), SEE_GRADIENTS.values(), ids=SEE_GRADIENTS)
+def test_code_in_the_backward_pass_sees_true_gradients(script, untuned, alone, set_up, body):
+    command = script(loop(60, body) + SCORE, SGD + set_up)
+    assert near_the_plain_run(untuned, alone, "t4", command, within=0.05)
+
+
+def test_a_loss_that_is_nan_with_finite_gradients_trains_on(script, untuned, alone):
+    body = "scores = model(x); (F.cross_entropy(scores, y) + scores[y < 0].mean()).backward()"
+    assert near_the_plain_run(untuned, alone, "a100", script(loop(60, body) + SCORE, SGD))
+
+
+STATEFUL = """
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head, self.state, self.total = nn.GRU(16, 16), network(), None, 0
+
+    def forward(self, x):
+        self.features, state = self.rnn(x[None], self.state)
+        self.state, self.total = state.detach(), self.total + state.detach().abs().mean()
+        return self.head(self.features[0])
+
+
+model, hooked, probe = Stateful(), [], torch.randn(16, 2)
+model.head[0].register_forward_hook(lambda *call: hooked.append(call[2].detach()))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+"""
+
+
+def test_half_values_in_attributes_and_hooks_do_no_harm(script, untuned, alone):
+    body = """loss = F.cross_entropy(model(x), y) + (model.features @ probe).square().mean()
+    (hooked.pop() @ torch.ones(32, 1)).numpy()
+    loss.backward()"""
+    ending = "with torch.no_grad(): model.eval()(x)\nprint(model.total.item())"
+    assert near_the_plain_run(untuned, alone, "a100", script(loop(300, body) + ending, STATEFUL))
+
+
 RUINED = f"""if step == 150:
         model[3].weight.data.zero_(), model[0].bias.data.fill_(-1e3), model[1].bias.data.fill_(-50)
     {PLAIN}"""
@@ -285,8 +362,7 @@ RUINED = f"""if step == 150:
 
 @pytest.mark.parametrize(("flags", "recovers"), [((), False), (("--rewind",), True)])
 def test_only_rewinding_undoes_a_spike(script, untuned, flags, recovers):
-    score = "print(F.cross_entropy(model(x), y).item())"
-    done = untuned("a100", script(loop(230, RUINED) + score), *flags)
+    done = untuned("a100", script(loop(230, RUINED) + SCORE), *flags)
     assert (float(done.stdout) < 0.8) == recovers
     assert ("go back to step 120" in done.stderr) == recovers
 

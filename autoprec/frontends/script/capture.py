@@ -256,7 +256,7 @@ class Capture(Hooks):
     def hook(self) -> Iterator[None]:
         """The script gets only its own exceptions. Any other ends the trial."""
         try:
-            with self.weight_reads.paused():
+            with self.leaks.paused(), self.weight_reads.paused():
                 yield
         except Exception as error:
             if error is self._scripts_error or self._is_bystander:
@@ -271,7 +271,7 @@ class Capture(Hooks):
 
     def _end(self, error: BaseException | None) -> NoReturn:
         self.link.rank = ranks.rank() or self.link.rank
-        with self.weight_reads.paused(), self._tape.paused():
+        with self.leaks.paused(), self.weight_reads.paused(), self._tape.paused():
             try:
                 self.conclude(error)
             except Exception as own:  # or the script would be blamed for it

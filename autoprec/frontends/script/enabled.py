@@ -114,6 +114,7 @@ class _RunFromInside(HealedRun):
         self.precision.give_up()
         self.replaying = True  # for the hooks that classes and schedulers have kept
         remove_mode(self.weight_reads)
+        remove_mode(self.leaks)
         if self._emulation:
             self._emulation.close()
         self.patches.close()

@@ -28,10 +28,11 @@ from autoprec.frontends.script.frameworks import (
     accept_any_layout_in_safetensors,
     is_redirected,
 )
+from autoprec.frontends.script.leaked_halves import LeakedHalves
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
-from autoprec.frontends.script.refusals import DATA_PARALLEL, require_no_capture
+from autoprec.frontends.script.refusals import DATA_PARALLEL, STEP_IN_BACKWARD, require_no_capture
 from autoprec.frontends.script.script_step import ScriptPrecision
 from autoprec.frontends.script.uneven_ranks import LoneWork, allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
@@ -87,7 +88,7 @@ class Hooks:
         self.calls = Calls(self.models, compared, trial_steps)
         self.precision = ScriptPrecision(recipe, self.models, guard)
         self.weight_reads = WeightReads(self.models.parameters)
-        self.own = OwnPrecision()
+        self.own, self.leaks = OwnPrecision(), LeakedHalves()
         self._lone_work = LoneWork(self.precision)
         self.patches = Patches()
         self.replaying = False
@@ -159,6 +160,9 @@ class Hooks:
         with self.hook():
             Updater.check(Recipe(), optimizer)
 
+    def step_in_backward(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        raise AutoprecError(f"{STEP_IN_BACKWARD}, before the gradients can be checked")
+
     def adopt(self, module: nn.Module | None) -> None:
         """Put this module's model under the recipe, if it is new."""
         weight = None if module is None else self._first_weight(module)
@@ -185,7 +189,8 @@ class Hooks:
 
     def hook(self) -> AbstractContextManager[None]:
         """Around autoprec's own work within one of the script's calls."""
-        return self._with_reads_paused() if self.weight_reads.is_on else self._refusing
+        is_watching = self.weight_reads.is_on or self.leaks.is_on
+        return self._with_reads_paused() if is_watching else self._refusing
 
     def is_outermost(self, module: nn.Module) -> bool:
         if self._in_backward:  # activation checkpointing is making a call again
@@ -212,10 +217,14 @@ class Hooks:
             if not how.left_alone and inner not in self.models.reduced:
                 self.reduce(inner)
                 how = self.as_written(module, how.call) if self.calls.are_left_alone else how
+            if how.left_alone:
+                self.leaks.before_other_call(self.models)
             returned = self.call(module, args, kwargs, how)
             if how.call and not (self.reduces_all or self.own.autocast.protects):
                 self.calls.watch(how.call, returned)
-            return returned
+        if not how.left_alone and self._may_leak:
+            self.leaks.after_reduced_call(self.models)
+        return returned
 
     def reduce(self, module: nn.Module) -> None:
         """With the others on the list, if this is the first, so that all start out alike."""
@@ -225,12 +234,18 @@ class Hooks:
         elif not self.models.reduced:
             self.models.reduced.update(m for n, m in self.models.named_modules() if n in listed)
         self.models.reduced.add(module)
+        self.leaks.note_model(self.models)
         if self.models.reduced_weights() != before:
             self.install_recipe()
 
     @property
     def _layout(self) -> ScriptLayout:
         return self.borrowed or self.precision.layout
+
+    @property
+    def _may_leak(self) -> bool:
+        layout = self.precision.layout
+        return bool(layout.mode.half) and not (self.own.has_half or layout.has_half_base)
 
     def _first_weight(self, module: nn.Module) -> Tensor | None:
         """Looking for it again on each call would take as long as a small layer does."""
@@ -308,7 +323,7 @@ class Hooks:
 
     @contextmanager
     def _with_reads_paused(self) -> Iterator[None]:
-        with self._refusing, self.weight_reads.paused():
+        with self._refusing, self.leaks.paused(), self.weight_reads.paused():
             yield
 
     def _differentiate(self, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -359,6 +374,11 @@ class Hooks:
         def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             if self._stepping or self.replaying:  # one optimizer may wrap another
                 return stock(optimizer, *args, **kwargs)
+            if self._in_backward:
+                with self._refusing:
+                    return self.step_in_backward(
+                        optimizer, partial(stock, optimizer, *args, **kwargs)
+                    )
             if (args or kwargs) and needs_closure(optimizer):
                 return self.step_with_closure(optimizer, partial(stock, optimizer, *args, **kwargs))
             result = None

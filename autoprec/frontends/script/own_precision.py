@@ -15,6 +15,7 @@ _TRUE = {torch.float16: Mode.FP16_TRUE, torch.bfloat16: Mode.BF16_TRUE}
 class OwnPrecision:
     def __init__(self) -> None:
         self._modes: set[Mode] = {Mode.FP32}
+        self.has_half = False
         self.autocast = OwnAutocast(lambda dtype: self.note(_MIXED[dtype]))
 
     @property
@@ -24,6 +25,7 @@ class OwnPrecision:
 
     def note(self, mode: Mode) -> None:
         self._modes.add(mode)
+        self.has_half |= bool(mode.half)
 
     def note_framework(self, mode: Mode) -> None:
         self.note(mode)
@@ -32,7 +34,8 @@ class OwnPrecision:
 
     def note_weights(self, model: nn.Module) -> None:
         dtypes = {own_dtype(weight) for weight in model.parameters() if weight.requires_grad}
-        self._modes.update(_TRUE[dtype] for dtype in dtypes & _TRUE.keys())
+        for dtype in dtypes & _TRUE.keys():
+            self.note(_TRUE[dtype])
 
     def replace_tf32(self, mode: Mode, *, strict: bool = False) -> None:
         if is_on := tf32_allowed("matmul"):

@@ -16,6 +16,7 @@ from autoprec.frontends.script.compiling import keep_compiling
 from autoprec.frontends.script.discovery import unwrapped
 from autoprec.frontends.script.half_only import HalfOnly
 from autoprec.frontends.script.hooks import Backward, Hooks
+from autoprec.frontends.script.refusals import STEP_IN_BACKWARD
 from autoprec.hardware.cpu import describe_cpu
 from autoprec.healing.telling import tell
 from autoprec.jobs.run_settings import RunSettings
@@ -25,6 +26,7 @@ from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.own_form import own_dtype
 from autoprec.taping.handling import Handling
+from autoprec.torch_compat import bulk
 from autoprec.torch_compat.internals import is_jit_tracing
 from autoprec.torch_compat.patching import Patches
 
@@ -48,7 +50,7 @@ class RealRun(Hooks):
         self._settings = settings
         self._names: dict[int, str] = {}
         self._calls: deque[dict[str, Any]] = deque(maxlen=_SAVED_CALLS)
-        self._has_stepped = False
+        self._has_stepped = self._steps_in_backward = False
         self._rank = 0
         self.models.on_dropped = self.precision.forget_dropped_models
         self._emulation: ExitStack | None = None
@@ -71,7 +73,8 @@ class RealRun(Hooks):
         return True
 
     def give_up(self, reason: str) -> None:
-        self._tell_once(f"{reason}, so from here on the run is in fp32, with no guard.")
+        self._tell_once(f"{reason}, so from here on the script runs as written, with no guard.")
+        self.calls.are_left_alone = True
         self.precision.give_up()
 
     def stand_aside(self) -> None:
@@ -118,6 +121,15 @@ class RealRun(Hooks):
             self.precision.guard.remember_batch(list(self._calls))
             self._calls.clear()
         super().backward(loss, backward)
+        if self._steps_in_backward and not self.calls.are_left_alone:
+            self.give_up(STEP_IN_BACKWARD)
+
+    def step_in_backward(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        """Only in the first such pass can the recipe have spoiled a gradient."""
+        self._steps_in_backward = True
+        groups = () if self.calls.are_left_alone else optimizer.param_groups
+        gradients = (w.grad for group in groups for w in group["params"] if w.grad is not None)
+        return None if any(bulk.non_finite(gradients)) else update()
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         if not self._has_stepped:

@@ -10,6 +10,7 @@ DATA_PARALLEL = (
     "DataParallel's replicas do not keep a recipe; launch with torchrun, or set "
     "CUDA_VISIBLE_DEVICES to one GPU"
 )
+STEP_IN_BACKWARD = "an optimizer steps during the backward pass"
 
 
 def sharding_refused(library: str) -> AutoprecError:

@@ -16,6 +16,7 @@ from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.step.gradient_hooks import follow_hooks, retained
 from autoprec.step.guard import Guard
 from autoprec.step.own_form import open_swaps
 from autoprec.step.precision import Precision
@@ -64,6 +65,8 @@ class ScriptPrecision(Precision):
             self.updater = Updater(self.recipe, self.layout, *self.models.optimizers_in_use)
         self._updaters.clear()
         self._weights, self._leaves = list(self.models.parameters()), (None, [])
+        if self.scaler:
+            follow_hooks(self._weights)
 
     def forget_dropped_models(self) -> None:
         """The garbage collector may call it at any moment, so it changes nothing in place."""
@@ -82,7 +85,8 @@ class ScriptPrecision(Precision):
         if not (guard := self.guard):
             return super().conclude(step)
         guard.catch_up()
-        can_wait = self._losses and not (self.scaler or ranks.state.are_uneven or self.holds_scale)
+        is_plain = self.heeds_loss and not (self.scaler or self.holds_scale)
+        can_wait = is_plain and self._losses and not ranks.state.are_uneven
         if not (can_wait and self.updater.may_skip_on_device and guard.statistics.are_constant):
             return super().conclude(step)
         with torch.no_grad():
@@ -114,7 +118,7 @@ class ScriptPrecision(Precision):
             return
         if ranks.state.are_uneven:  # only an inf that DDP passes on can tell the others
             return
-        for leaf in (*self._weights, *strays):
+        for leaf in (*self._weights, *strays, *retained()):
             if leaf.grad is not None:
                 _blank(leaf.grad)
         # No step may ever come, if the script updates these weights in a way of its own.

@@ -165,6 +165,11 @@ def _viewed(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def computes(function: Any) -> bool:
+    """Whether it works on a tensor's values, as opposed to viewing, moving or asking about it."""
+    return _use_of(function) in (_Use.COMPUTES, _Use.EXPORTS)
+
+
 def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
 
