@@ -30,6 +30,8 @@ def join_fake_world(patches: Patches) -> None:
 
     for module in ("torch.distributed", "torch.distributed.device_mesh"):
         patches.set(f"{module}:init_process_group", _init_process_group)
+    # Its reducer needs results that the fake collectives do not give.
+    patches.set("torch.nn.parallel:DistributedDataParallel.forward", _without_reducing)
     patches.before("torch.distributed:new_group", with_default_backend)
     for module in ("torch.distributed", "torch.distributed.device_mesh"):
         patches.before(f"{module}:init_device_mesh", on_the_cpu)
@@ -49,6 +51,10 @@ def _become_first_rank(config: Any, program: Any, arguments: list[Any], **_: Any
     if callable(program):  # --run-path
         program = sys.executable
     os.execvp(program, [program, *words])
+
+
+def _without_reducing(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
 
 
 def _init_process_group(*args: Any, **kwargs: Any) -> None:
