@@ -20,6 +20,7 @@ from autoprec.healing.telling import tell, what_changes
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
+from autoprec.torch_compat.compiler import is_observed
 from autoprec.trials.taped_step import TapedStep
 
 _ALERT_STEPS, _HELD_STEPS, _LONGEST_HOLD = 25, 50, 500
@@ -102,7 +103,8 @@ class Healer:
             return
         with self.recording.backward(loss, self._loop.precision.scale_of_a_pass) as step:
             backward()
-            if (step.is_loss or step.cotangents) and self.is_auditing:
+            # A FLOP counter of the user's would count the replays too.
+            if (step.is_loss or step.cotangents) and self.is_auditing and not is_observed():
                 self._tapes_early |= not step.is_loss
                 self._after_pass(step)
                 if self._round and self._auditor.trusts_eps:

@@ -53,7 +53,7 @@ def estimate(project, python):
     return estimate
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("kind", "bytes_a_weight"), [("fsdp", 1), ("ddp", 20), ("hsdp", 2)])
 def test_memory_is_one_gpus_and_the_cost_is_the_jobs(estimate, kind, bytes_a_weight):
     result = estimate(kind, (1024, 48, 2, 8), total_steps=3600, price=2)
