@@ -21,7 +21,9 @@ T4 = find_gpu("t4")
 def counted_mlp(mode, width, *, tf32):
     model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
     optimizer = torch.optim.AdamW(model.parameters())
-    precision = autoprec.apply({"precision": "fp32" if mode == "tf32" else mode}, model, optimizer)
+    precision = autoprec.apply(
+        {"precision": "fp32" if mode == "tf32" else mode}, model, optimizer, guard=False
+    )
     precision.load_state_dict(precision.state_dict())  # spares the first update its one-off check
     batch = torch.randn(4, width)
 

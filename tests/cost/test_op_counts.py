@@ -26,7 +26,7 @@ SGD = partial(torch.optim.SGD, lr=0.1)
 def count(model, batch, run=None, *, optimizer=SGD, tf32=False, like_cuda=True, **recipe):
     """One step whose loss is the sum of `run(model, batch)`."""
     optimizer = optimizer(model.parameters())
-    precision = autoprec.apply({"precision": "fp32", **recipe}, model, optimizer)
+    precision = autoprec.apply({"precision": "fp32", **recipe}, model, optimizer, guard=False)
     precision.load_state_dict(precision.state_dict())  # spares the first update its one-off check
 
     def forward():

@@ -111,7 +111,8 @@ class Network(nn.Module):
         loss = (self.head(y).float() - x[:, :2].float()).square().mean() + 1
         self.losses.append(loss.item())
         loss = loss * (1e9 if len(self.losses) == self.overflow_at else 1)
-        loss.register_hook(lambda grad: self.scales.append(grad.item()))
+        # A hook on the tensor itself would be shown no scale.
+        loss.grad_fn.register_prehook(lambda grads: self.scales.append(grads[0].item()))
         return {"loss": loss}
 
     def dtypes(self):
