@@ -33,7 +33,7 @@ class LeakedHalves(overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_on = False
+        self.is_on = self._is_entered = self._is_hooked = False
         self._calls, self._hooks_seen, self._may_hold_halves = 0, -1, False
         self._places = weakref.WeakKeyDictionary[nn.Module, set[str]]()
         self._deliberate = weakref.WeakKeyDictionary[nn.Module, set[str]]()
@@ -49,8 +49,12 @@ class LeakedHalves(overrides.TorchFunctionMode):
     def after_reduced_call(self, model: nn.Module) -> None:
         self._calls, self._may_hold_halves = self._calls + 1, True
         is_due = self._calls <= _FIRST_CALLS or self._calls % _SEARCH_EVERY == 0
-        if is_due or (not self.is_on and self._hooks_seen != next_hook_number()):
+        if is_due or (not self._is_entered and self._hooks_seen != next_hook_number()):
             self._search(model)
+            if (self._is_hooked or self._places) and not self._is_entered:
+                not_a_frame(LeakedHalves.__torch_function__, nor_its_calls=True)
+                self.is_on = self._is_entered = True
+                self.__enter__()  # type: ignore[no-untyped-call]
         if self._places:
             # A copy of a result that takes a gradient would be outside the graph.
             self._widen(with_gradients=False)
@@ -95,16 +99,12 @@ class LeakedHalves(overrides.TorchFunctionMode):
         return _is_half(value) and value.untyped_storage() not in self._own
 
     def _search(self, model: nn.Module) -> None:
-        self._hooks_seen, is_hooked = next_hook_number(), False
+        self._hooks_seen = next_hook_number()
         for module in model.modules():
             if names := _holding_halves(module) - self._deliberate.get(module, set()):
                 self._places.setdefault(module, set()).update(names)
             hooks = (*forward_hooks(module).values(), *forward_pre_hooks(module).values())
-            is_hooked = is_hooked or "user" in map(origin_of_function, hooks)
-        if (is_hooked or self._places) and not self.is_on:
-            not_a_frame(LeakedHalves.__torch_function__, nor_its_calls=True)
-            self.is_on = True
-            self.__enter__()  # type: ignore[no-untyped-call]
+            self._is_hooked |= "user" in map(origin_of_function, hooks)
 
     def _widen(self, *, with_gradients: bool) -> None:
         def widened(value: Any) -> Any:
