@@ -96,4 +96,6 @@ class RunSettings(Record):
             raise AutoprecError("rewinding needs the guard")
         path = repairs_path(self.script, self.recipe.precision)
         healed = self.recipe.with_repairs_of(load_recipe(path)) if path.exists() else self.recipe
+        # Machines need not have the same file, and their ranks must have the same loss scale.
+        healed = healed.replace(loss_scale=self.recipe.loss_scale)
         return self.replace(repairs=str(path), healed=None if healed == self.recipe else healed)

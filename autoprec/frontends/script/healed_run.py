@@ -68,6 +68,8 @@ class HealedRun(RealRun):
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
         healer, call = self.healer, how.call
+        if healer.recording and not healer.is_auditing:
+            healer.stop_recording()
         if call is None or not healer.is_auditing or is_jit_tracing() or is_transforming():
             return super().call(module, args, kwargs, how)
         if how.left_alone:
@@ -149,9 +151,9 @@ class HealedRun(RealRun):
             )
             advice = f" To put them in the baseline: {adopt}" if adopt else ""
             tell(f"the next run starts from the repairs in {file}.{advice}")
-        if healer.skips.stalled_steps and not healer.skips.is_hopeless:
+        if is_untold := bool(healer.skips.stalled_steps) and not healer.skips.is_hopeless:
             tell(f"error: {healer.skips.complaint()}")
-        return not healer.skips.stalled_steps
+        return not is_untold
 
     def _try_next_time(self, call: Call, line: str | None) -> None:
         """Its first reduced pass is audited, as any of a new kind is, before the update."""

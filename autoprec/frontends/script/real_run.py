@@ -65,7 +65,7 @@ class RealRun(Hooks):
         self.watch_weight_reads()
 
     def close(self) -> bool:
-        """At the end of the run. Returns whether it has trained as it should."""
+        """At the end of the run. False if its exit status must yet be made 1."""
         if guard := self.precision.guard:
             ranks.state.are_uneven, before = True, ranks.state.are_uneven  # the others may be gone
             guard.catch_up()
@@ -137,6 +137,9 @@ class RealRun(Hooks):
             self._rank = ranks.rank()
             if not self.precision.passes:
                 self.give_up("the optimizer steps on gradients that no call of backward() made")
+            if self._is_off_its_card:
+                self._tell_once("the model is not on the GPU, so the script runs as it is written.")
+                self.stand_aside()
             self._check_first_step()
         super().step(optimizer, update)
 
@@ -162,10 +165,17 @@ class RealRun(Hooks):
             self._told.add(news)
             tell(news)
 
+    @property
+    def _is_off_its_card(self) -> bool:
+        """The mode was guessed for this machine's GPU, which the script does not use."""
+        card, device = self._settings.hardware, self.precision.layout.device
+        return self._settings.is_mode_a_guess and bool(card.device) and device.type != card.kind
+
     def _needs_emulation(self) -> bool:
         """To try out a GPU's recipe on a CPU whose own half kernels are twenty times slower."""
         mode = self._settings.recipe.precision
         is_tryout = self.precision.layout.device.type == "cpu" != self._settings.hardware.kind
+        is_tryout = is_tryout and not self._is_off_its_card
         return is_tryout and bool(mode.half) and describe_cpu().precisions[mode] != "accelerated"
 
     def _check_first_step(self) -> None:
