@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 
 from autoprec.core.errors import AutoprecError
-from autoprec.core.user_code import is_out_of_memory, one_line, quietly
+from autoprec.core.user_code import is_out_of_memory, one_line
 from autoprec.emulation.randomness import paired_randomness
 from autoprec.healing.audit import Audit, CallAudit, Judgement, PassAudit, Repair
 from autoprec.healing.budget import Budget
-from autoprec.healing.loop import Loop
+from autoprec.healing.front_end import Loop
+from autoprec.healing.telling import unheard
 from autoprec.trials.aside import activations_on_host
 from autoprec.trials.replayable import losses_of, strict_fp32
 from autoprec.trials.same_step import Gradients, SameStepTest, gradients_of
@@ -137,7 +138,7 @@ class Auditor:
     def _set_aside(self, *, pairs: bool) -> Iterator[None]:
         model, device = self._loop.precision.model, self._loop.precision.layout.device
         with ExitStack() as stack:
-            stack.enter_context(quietly())
+            stack.enter_context(unheard())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self._loop.aside())
             if pairs:

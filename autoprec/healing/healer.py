@@ -11,7 +11,7 @@ from autoprec.core.wording import counted
 from autoprec.healing.audit import Judgement, Repair
 from autoprec.healing.auditor import Answer, Auditor
 from autoprec.healing.budget import Budget
-from autoprec.healing.loop import Loop
+from autoprec.healing.front_end import Loop
 from autoprec.healing.recording import Recording
 from autoprec.healing.rewind import Rewinder
 from autoprec.healing.signs import Signs

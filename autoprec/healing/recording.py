@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.healing.budget import Budget
-from autoprec.healing.loop import Loop
+from autoprec.healing.front_end import Loop
 from autoprec.step import ranks
 from autoprec.taping.graph import Node, Output
 from autoprec.taping.handling import Handling

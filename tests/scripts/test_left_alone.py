@@ -85,7 +85,9 @@ def test_a_rollout_is_reduced_and_a_test_episode_is_not(script, tune, run):
     assert found == {"rollout": "bfloat16", "test": "float32"}
 
 
-def test_a_new_kind_of_training_call_trains_as_written_and_is_told(script, tune, run, line_of):
+def test_a_new_kind_of_training_call_trains_as_written_and_is_told_with_no_guard(
+    script, tune, run, line_of
+):
     loop = """
     head = watched(network(4, 4))
     optimizer.add_param_group({"params": head.parameters()})
@@ -100,7 +102,7 @@ def test_a_new_kind_of_training_call_trains_as_written_and_is_told(script, tune,
     command = script(loop, SET_UP)
     result = tune(command)
     assert any("Never reached by a gradient: head." in note for note in result.notes)
-    done = run(result, command)
+    done = run(result, command, "--no-guard")
     assert dtypes(done) == {"head": "float32"}
     assert f"no trial compared the call at {line_of('head(1e5')}" in done.stderr
 

@@ -84,7 +84,8 @@ def test_the_guard_saves_a_faulty_step_that_diagnose_explains(script, run, line_
     sys.exit(0 if all(weight.isfinite().all() for weight in model.parameters()) else 9)
     """
     command = script(loop)
-    done = run({"precision": "fp16-mixed", "loss_scale": {"init": 1024}}, command)
+    # With half weights, the repair comes only after the step.
+    done = run({"precision": "fp16-true", "loss_scale": {"init": 1024}, "eps": 1e-3}, command)
     assert "autoprec diagnose --replay autoprec-faults/step-4.pt -- " in done.stderr
     found = autoprec.diagnose(command, replay="autoprec-faults/step-4.pt", target="t4")
     [finding] = found.findings
@@ -190,7 +191,7 @@ def test_a_late_turn_to_lbfgs_goes_on_in_fp32(script, run):
     done = run({"precision": "bf16-true"}, script(loop))
     loss, dtype = done.stdout.split()
     assert (float(loss) < 0.01, dtype) == (True, "torch.float32")
-    assert "LBFGS needs a closure, so from here on the run is in fp32" in done.stderr
+    assert "LBFGS needs a closure, so from here on the script runs as written" in done.stderr
 
 
 def test_a_model_keeps_its_name_when_another_turns_up(script, run):

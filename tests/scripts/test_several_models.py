@@ -141,7 +141,7 @@ def test_an_optimizer_that_only_wraps_the_one_that_steps(script, tune):
     assert tune(script(set_up=set_up)).status == "recommended"
 
 
-def test_a_half_activation_that_the_script_takes_from_a_hook_is_repaired(script, tune, line_of):
+def test_a_half_activation_that_the_script_takes_from_a_hook_needs_no_repair(script, tune):
     loop = """
     model[0].register_forward_hook(lambda module, _, output: setattr(module, "kept", output))
     for step in range(1000):
@@ -153,4 +153,5 @@ def test_a_half_activation_that_the_script_takes_from_a_hook_is_repaired(script,
         optimizer.step()
     """
     result = tune(script(loop))
-    assert (result.findings[0].source, result.recipe.keep_fp32) == (line_of("kept @"), ("0",))
+    assert (result.findings, result.recipe.keep_fp32) == ((), ())
+    assert any(row.gradient_error for row in result.candidates)

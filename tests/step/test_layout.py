@@ -31,7 +31,7 @@ class Probe(nn.Linear):
         y = super().forward(x)
         self.forward_dtype = y.dtype
         if y.requires_grad:
-            y.register_hook(lambda grad: setattr(self, "backward_dtype", grad.dtype))
+            y.grad_fn.register_prehook(lambda into: setattr(self, "backward_dtype", into[0].dtype))
         return y
 
 
