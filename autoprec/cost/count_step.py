@@ -126,7 +126,7 @@ def _steady_kernels(counter: Counter, state: set[Block]) -> tuple[Kernel, ...]:
         kernels = fuse(kernels, [flow for i, flow in enumerate(counter.flows) if i not in set_up])
     if nbytes := sum(block.nbytes for block in momentum):
         kernels += [
-            Kernel("_foreach_mul", Size(2 * nbytes), host_ops=len(momentum)),
-            Kernel("_foreach_add", Size(3 * nbytes), host_ops=len(momentum)),
+            Kernel("_foreach_mul", Size(2 * nbytes), in_update=True, host_ops=len(momentum)),
+            Kernel("_foreach_add", Size(3 * nbytes), in_update=True, host_ops=len(momentum)),
         ]
     return tuple(kernels)

@@ -41,7 +41,8 @@ def test_a_fused_bf16_step_is_skipped_on_the_device_and_reported_a_step_later(sc
         moved.append(not torch.equal(before, model[0].weight))
         weights = before if step == 2 else locals().get("weights")
     saved = torch.load("autoprec-faults/step-3.pt")["model"]["0.weight"]
-    print(set(waits), moved, int(optimizer.state[model[0].weight]["step"]), torch.equal(saved, weights))
+    updates = int(optimizer.state[model[0].weight]["step"])
+    print(set(waits), moved, updates, torch.equal(saved, weights))
     """
     ended = run({"precision": "bf16-mixed"}, script(loop, FUSED))
     assert ended.stdout == "{0} [True, True, False, True] 3 True\n"
