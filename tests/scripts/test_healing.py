@@ -227,6 +227,11 @@ def test_an_audit_fits_in_the_memory_that_is_free(script, untuned):
     assert "'0' stays in fp32" in told(untuned("a100", script(loop(2), set_up)))[0]
 
 
+def test_slices_of_a_model_are_not_new_at_each_step(script, untuned):
+    body = "F.cross_entropy(model[2:](model[:2](x)), y).backward()"
+    assert re.search(r"; \d audits", untuned("a100", script(loop(60, body))).stderr)
+
+
 def test_a_repair_costs_one_compilation(script, untuned):
     set_up = OVERFLOWS + (
         "graphs = []\n"

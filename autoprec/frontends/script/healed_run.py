@@ -60,6 +60,7 @@ class HealedRun(RealRun):
         self.calls.on_uncompared = self._try_next_time
         # It waits for the device. fp16 does anyway, and so does a script that reads its loss.
         self._checks_calls = self.precision.scaler is not None
+        self._ever_reduced: set[int] = set()
         self._with_masks: set[Call] = set()
         self._excuses: dict[Call, tuple[int, int]] = {}
         """For a call that fails in fp32 too: the next failure to examine, and the wait for it."""
@@ -103,7 +104,10 @@ class HealedRun(RealRun):
             super().install_recipe()
         if recording:
             recording.tape.device = self.precision.layout.device
-        self.healer.ask()
+        reduced = set(map(id, self.models.reduced_weights()))
+        if not reduced <= self._ever_reduced:
+            self._ever_reduced |= reduced
+            self.healer.ask()
 
     def give_up(self, reason: str) -> None:
         self.healer.is_auditing = False
