@@ -15,11 +15,14 @@ from autoprec.diagnosis.step_diagnoser import StepDiagnoser
 from autoprec.healing.fewest_modules import fewest_modules
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
+from autoprec.torch_compat.patching import Patches
 from autoprec.trials.same_step import Gradients, SameStepTest, summary
 from autoprec.trials.taped_step import TapedStep
 from autoprec.verdict.findings import Diagnosis, Finding
 from autoprec.verdict.limits import LIMITS
 from autoprec.verdict.measures import Comparison, gradients
+
+_NEARBY_POINTS, _KEPT_NEARBY = 2, 0.25
 
 
 class Judgement(Enum):
@@ -149,7 +152,24 @@ class PassAudit(Audit):
             return Judgement.HEALTHY
         controlled = self._compared(own, with_control=True)
         self.excess = controlled.excess if controlled else 0.0
-        return Judgement.MISSES if self.excess > LIMITS.audit_margin else Judgement.HEALTHY
+        if self.excess <= LIMITS.audit_margin:
+            return Judgement.HEALTHY
+        misses = all(self._misses_nearby(seed, comparison) for seed in range(_NEARBY_POINTS))
+        return Judgement.MISSES if misses else Judgement.UNDECIDED
+
+    def _misses_nearby(self, seed: int, miss: Comparison) -> bool:
+        """A ReLU that rounding has flipped is flipped only at these very weights."""
+        test, step = self._test, self._step
+        with Patches() as patches:
+            patches.set_attribute(test, "nudge", seed)
+            true, own = (
+                test.in_fp32(step),
+                self._under(self._recipe, step.precision.scale_of_a_pass),
+            )
+        distances = own and true and test.distances_of(own, true, step, None)
+        return (
+            not distances or gradients(summary([distances], 0)).excess > _KEPT_NEARBY * miss.excess
+        )
 
     def _compared(self, own: Gradients, *, with_control: bool) -> Comparison | None:
         seed = self._number if with_control else None

@@ -98,6 +98,8 @@ class SameStepTest:
         self.sensitive: tuple[str, ...] | None = None
         """None until they have been looked for."""
         self._precision, self._model, self._saves_memory = precision, precision.model, saves_memory
+        self.nudge: int | None = None
+        """A seed. Each pass is then made on weights that are a few roundings away."""
         self._has_floors = has_floors
         self._latest: _Truth | None = None
 
@@ -134,11 +136,17 @@ class SameStepTest:
     def under(self, step: ReplayableStep, recipe: Recipe, scale: float) -> Gradients | None:
         is_own = recipe == self._precision.recipe
         layout = None if is_own else self._precision.layout.under(recipe)
+        self._apply_nudge()
         try:
             with layout.borrowed() if layout else nullcontext():
                 return gradients_of(step, layout, scale, saves_memory=self._saves_memory)
         finally:
             self.state.restore()
+
+    def _apply_nudge(self) -> None:
+        if self.nudge is not None:
+            share = LIMITS.control_disturbance * self._precision.recipe.precision.rounding
+            disturb((w for w in self._model.parameters() if w.requires_grad), share, self.nudge)
 
     def _control(
         self, step: ReplayableStep, seed: int, true: Gradients, size: float
@@ -161,6 +169,7 @@ class SameStepTest:
     def in_fp32(
         self, step: ReplayableStep, disturbed: Collection[Tensor] = (), seed: int = 0
     ) -> Gradients | None:
+        self._apply_nudge()
         in_fp8 = (layer.weight for layer in self._precision.layout.fp8_layers)
         with unrounded(self._model, weights=False), strict_fp32(self._model) as layout:
             weights = (weight for weight in self._model.parameters() if weight in disturbed)

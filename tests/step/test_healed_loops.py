@@ -72,6 +72,20 @@ def test_a_healed_run_ends_where_fp32_does(project):
     assert (healed - true).abs().max() < 0.005 < 0.05 < (plain - true).abs().max()
 
 
+def test_a_relu_that_rounding_flips_by_chance_is_no_fault(project):
+    model = nn.Sequential(nn.Linear(2, 1, bias=False), nn.ReLU())
+    model[0].weight.data[0] = torch.tensor([1.0001, -1.0])
+    precision = autoprec.apply(
+        "bf16", nn.Sequential(model, nn.Linear(1, 1)), torch.optim.SGD(model.parameters(), 0.0)
+    )
+    for _ in range(12):
+        with precision.autocast():
+            loss = precision.model(torch.ones(1, 2)).float().sum()
+        precision.backward(loss)
+        precision.step()
+    assert precision.healer.summary().endswith("; 0 repairs.")
+
+
 def test_a_resumed_loop_starts_from_the_repairs(project):
     model = Network("bf16")
     fresh = copy.deepcopy(model)
