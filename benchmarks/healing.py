@@ -112,7 +112,7 @@ def picture(names):
         xlabel="step", ylabel="training loss", title=f"A planted fault in {fault.dtype}{emulated}"
     )
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(0.12, 1))
     figure.savefig(Path(__file__).parents[1] / "docs" / "healing.png", dpi=160)
 
 

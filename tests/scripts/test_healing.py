@@ -195,6 +195,7 @@ def test_a_scale_that_has_sunk_comes_back(script, untuned):
     assert last == before
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("steps", [130, 100_000], ids=["at its end", "on the way"])
 def test_a_run_whose_updates_are_all_skipped_fails(script, untuned, steps):
     body = "F.cross_entropy(model(x * (torch.nan if step >= 10 else 1)), y).backward()"
@@ -323,6 +324,7 @@ SEE_GRADIENTS = {
 }
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(("set_up", "body"), SEE_GRADIENTS.values(), ids=SEE_GRADIENTS)
 def test_code_in_the_backward_pass_sees_true_gradients(script, untuned, alone, set_up, body):
     command = script(loop(60, body) + SCORE, SGD + set_up)
