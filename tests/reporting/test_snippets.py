@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|has no TF32|LeafS
 SUITES = Path(__file__).parents[2] / "suites"
 APPLY = """
 import autoprec
-precision = autoprec.apply(recipe, model, optimizer)
+precision = autoprec.apply(recipe, model, optimizer, guard=False)
 for batch in data:
     with precision.autocast():
         loss = compute_loss(model, precision.cast(batch))
@@ -131,7 +131,9 @@ class Run:
         self.data = DataLoader([{"x": x} for x in INPUTS], batch_size=None)
 
     def under_apply(self, recipe):
-        precision = autoprec.apply(recipe, self.model, self.optimizer, scheduler=self.scheduler)
+        precision = autoprec.apply(
+            recipe, self.model, self.optimizer, scheduler=self.scheduler, guard=False
+        )
         for batch in self.data:
             with precision.autocast():
                 loss = self.model(**precision.cast(batch))["loss"]
