@@ -2,14 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn, overrides
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.core.user_code import origin_of
@@ -22,9 +21,9 @@ from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import is_compiled, not_a_frame
 from autoprec.torch_compat.internals import (
+    PausableMode,
     custom_function_call,
     is_transforming,
-    lifted,
     storage_owner,
     version_of,
 )
@@ -33,7 +32,7 @@ from autoprec.torch_compat.patching import Function, Patches
 _NOT_COMPUTED = ("grad", "_grad", "_base")
 
 
-class Tape(overrides.TorchFunctionMode):
+class Tape(PausableMode):
     """It records only what leads on from a model or a weight. All else becomes a constant."""
 
     def __init__(self, is_weight: Callable[[Tensor], bool], is_ready: Callable[[], bool]) -> None:
@@ -84,15 +83,6 @@ class Tape(overrides.TorchFunctionMode):
         for tensor in [tensor for tensor in self._origins if not tensor.requires_grad]:
             self._origins[tensor] = None
             self._writers.pop(tensor, None)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_on, self.is_on = self.is_on, False
-        try:
-            with lifted(self):
-                yield
-        finally:
-            self.is_on = was_on
 
     def node_for(self, function: Any, args: Any, kwargs: Any) -> Node:
         """Before the call, which may change its arguments."""

@@ -117,10 +117,21 @@ def is_in_a_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def lifted(mode: overrides.TorchFunctionMode) -> Any:
-    """A context without that mode, if it is the innermost."""
-    is_innermost = overrides._get_current_function_mode() is mode
-    return overrides._pop_mode_temporarily() if is_innermost else nullcontext()
+class PausableMode(overrides.TorchFunctionMode):
+    """A subclass passes calls straight on unless it `is_on`."""
+
+    is_on = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """If it is the innermost mode, it then costs nothing."""
+        is_innermost = overrides._get_current_function_mode() is self
+        was_on, self.is_on = self.is_on, False
+        try:
+            with overrides._pop_mode_temporarily() if is_innermost else nullcontext():
+                yield
+        finally:
+            self.is_on = was_on
 
 
 def add_outermost_mode(mode: overrides.TorchFunctionMode) -> None:

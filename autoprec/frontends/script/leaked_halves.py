@@ -4,12 +4,10 @@ A script that has no half precision of its own cannot be ready for them.
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn, overrides
+from torch import Tensor, nn
 
 from autoprec.core.user_code import origin_of_function
 from autoprec.frontends.script.weight_reads import computes
@@ -18,9 +16,9 @@ from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat.compiler import not_a_frame
 from autoprec.torch_compat.internals import (
     OF_EVERY_MODULE,
+    PausableMode,
     forward_hooks,
     forward_pre_hooks,
-    lifted,
     next_hook_number,
 )
 
@@ -28,7 +26,7 @@ _FIRST_CALLS, _SEARCH_EVERY = 3, 25
 _LONGEST_CONTAINER = 64
 
 
-class LeakedHalves(overrides.TorchFunctionMode):
+class LeakedHalves(PausableMode):
     """State that a module keeps is widened. The script computes on any other leak in fp32."""
 
     def __init__(self) -> None:
@@ -65,15 +63,6 @@ class LeakedHalves(overrides.TorchFunctionMode):
             self._may_hold_halves = False
             self._search(model)
             self._widen(with_gradients=True)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_on, self.is_on = self.is_on, False
-        try:
-            with lifted(self):
-                yield
-        finally:
-            self.is_on = was_on
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -5,14 +5,13 @@ in their own layout. Views still share the weights' memory, so writes reach them
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn, overrides
+from torch import Tensor, nn
 
 from autoprec.step.channels_last import in_own_layout
 from autoprec.step.own_form import in_own_form, is_reordered, is_rounded, own_strides
@@ -20,7 +19,7 @@ from autoprec.taping.graph import written_by
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import not_a_frame
-from autoprec.torch_compat.internals import lifted, schema_of
+from autoprec.torch_compat.internals import PausableMode, schema_of
 from autoprec.torch_compat.patching import Arguments, Patches
 
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel")
@@ -38,7 +37,7 @@ class _Use(Enum):
     ASSIGNS = auto()
 
 
-class WeightReads(overrides.TorchFunctionMode):
+class WeightReads(PausableMode):
     def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
         super().__init__()
         self._weights, self.is_on, self._is_stale = weights, False, True
@@ -52,16 +51,6 @@ class WeightReads(overrides.TorchFunctionMode):
 
     def weights_have_moved(self) -> None:
         self._is_stale = True
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For models' calls, and for autoprec's own work."""
-        was_on, self.is_on = self.is_on, False
-        try:
-            with lifted(self) if was_on else nullcontext():
-                yield
-        finally:
-            self.is_on = was_on
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
