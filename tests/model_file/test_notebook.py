@@ -95,7 +95,7 @@ def outputs(tmp_path_factory):
 
 def test_progress_and_the_table_show_in_the_cell(outputs):
     assert "\rclusters: fp32 reference" in outputs["tune"]["stderr"]
-    assert "Use fp16-mixed" in outputs["tune"]["stdout"]
+    assert "Still, fp16-mixed" in outputs["tune"]["stdout"]  # so small a model gains nothing
     assert "recommended" in outputs["tune"]["stdout"]
 
 
