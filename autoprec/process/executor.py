@@ -111,7 +111,8 @@ class Executor:
         except AutoprecError as error:
             raise _with_wheel_advice(error) from None
         except OutOfTime:
-            raise OutOfTime("the budget ran out while the model was loading") from None
+            what = "in the script's first start" if setup.script else "while the model was loading"
+            raise OutOfTime(f"the budget ran out {what}") from None
         self.allowances = self.allowances.replace(half_only=self.profile.half_only)
         self.method = self.method.replace(trial_batch=self.profile.trial_batch)
         for warning in () if self.emulated else self.hardware.warnings:

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 import autoprec
+from autoprec.core.errors import OutOfTime
 from autoprec.jobs.baseline import load_baseline
 from autoprec.trials.basic_tasks import Trial
 
@@ -183,8 +184,11 @@ def test_an_interrupted_search_resumes_unless_the_script_has_changed(script, tun
 
 @pytest.mark.slow
 def test_the_budget_ends_a_script_in_the_middle_of_a_trial(script, tune, project):
-    stuck = "    if step == 20:\n        __import__('time').sleep(1e4)\n"
-    result = tune(script(OWN_AMP + stuck), budget=30)
+    stuck = "    if step == 20 and WHEN:\n        __import__('time').sleep(1e4)\n"
+    with pytest.raises(OutOfTime, match="in the script's first start"):
+        tune(script(OWN_AMP + stuck.replace("WHEN", "True")), budget=8)
+    hook = "sizes = set(); model[0].register_forward_hook(lambda *c: sizes.add(c[2].itemsize))"
+    result = tune(script(hook + OWN_AMP + stuck.replace("WHEN", "2 in sizes")), budget=20)
     assert (result.status, result.baseline) == ("inconclusive", None)
     assert {path.name for path in project.iterdir()} == {"train.py", "reports"}
 
