@@ -31,7 +31,7 @@ from autoprec.torch_compat.internals import is_transforming
 from autoprec.torch_compat.patching import Function, Patches
 from autoprec.trials.aside import model_set_aside
 from autoprec.trials.replayable import StepKind
-from autoprec.trials.taped_step import TapedStep
+from autoprec.trials.taped_step import TapedStep, frozen_weights
 
 
 def apply(
@@ -170,7 +170,7 @@ class Healed(Applied):
         return tape
 
     def replayable(self, kind: StepKind, outputs: list[Output], is_loss: bool) -> TapedStep:
-        frozen = frozenset(w for w in self.model.parameters() if not w.requires_grad)
+        frozen = frozen_weights(self.model)
         return _OwnStep(self, kind, outputs, is_loss, frozen=frozen)
 
     @contextmanager

@@ -117,3 +117,7 @@ class TapedStep:
     def _takes_a_gradient(self) -> bool:
         """As a gradient penalty does, in the forward pass."""
         return any(node.function is torch.autograd.grad for node in self.nodes)
+
+
+def frozen_weights(model: nn.Module) -> frozenset[Tensor]:
+    return frozenset(weight for weight in model.parameters() if not weight.requires_grad)

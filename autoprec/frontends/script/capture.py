@@ -41,6 +41,7 @@ from autoprec.torch_compat.patching import Function
 from autoprec.trials.allowances import Saving
 from autoprec.trials.health import Health
 from autoprec.trials.replayable import StepKind
+from autoprec.trials.taped_step import frozen_weights
 
 # An evaluation may keep its results, and must not thereby keep a copy of all its batches.
 _CALLS_KEPT_WITHOUT_GRADIENTS = 8
@@ -284,7 +285,7 @@ class Capture(Hooks):
 
     def _replayable(self, kind: StepKind, outputs: list[Output], *, is_loss: bool) -> ScriptStep:
         is_training = kind is StepKind.TRAINING
-        frozen = frozenset(w for w in self.models.parameters() if not w.requires_grad)
+        frozen = frozen_weights(self.models)
         position = self.passes if is_training else None
         return ScriptStep(
             self.precision, kind, outputs, is_loss, position, self.link.report, frozen, hooks=self

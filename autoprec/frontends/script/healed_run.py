@@ -39,6 +39,7 @@ from autoprec.tensors.ops import read_all
 from autoprec.torch_compat.internals import is_jit_tracing, is_transforming, version_of
 from autoprec.torch_compat.patching import Patches
 from autoprec.trials.replayable import StepKind
+from autoprec.trials.taped_step import frozen_weights
 
 _LONGEST_EXCUSE = 64
 
@@ -113,9 +114,9 @@ class HealedRun(RealRun):
         self.healer.is_auditing = False
         super().give_up(reason)
 
-    def stand_aside(self) -> None:
+    def fall_back(self) -> None:
         self.healer.is_auditing = False
-        super().stand_aside()
+        super().fall_back()
 
     def new_tape(self, patches: Patches | None = None) -> Tape:
         tape = Tape(self.models.is_weight, lambda: True)
@@ -123,7 +124,7 @@ class HealedRun(RealRun):
         return tape
 
     def replayable(self, kind: StepKind, outputs: list[Output], is_loss: bool) -> ScriptStep:
-        frozen = frozenset(w for w in self.models.parameters() if not w.requires_grad)
+        frozen = frozen_weights(self.models)
         return ScriptStep(self.precision, kind, outputs, is_loss, frozen=frozen, hooks=self)
 
     def aside(self) -> AbstractContextManager[None]:
@@ -138,9 +139,6 @@ class HealedRun(RealRun):
                 self._has_saved = True
             except AutoprecError as error:  # a full disk must not end the training run
                 tell(f"the repair was not saved: {error}")
-
-    def fall_back(self) -> None:
-        self.stand_aside()
 
     def close(self) -> bool:
         super().close()

@@ -16,7 +16,7 @@ class OwnPrecision:
     def __init__(self) -> None:
         self._modes: set[Mode] = {Mode.FP32}
         self.has_half = False
-        self.autocast = OwnAutocast(lambda dtype: self.note(_MIXED[dtype]))
+        self.autocast = OwnAutocast(self.note_dtype)
 
     @property
     def mode(self) -> Mode:
@@ -26,6 +26,11 @@ class OwnPrecision:
     def note(self, mode: Mode) -> None:
         self._modes.add(mode)
         self.has_half |= bool(mode.half)
+
+    def note_dtype(self, dtype: torch.dtype | None) -> None:
+        """One that the script computes in, with fp32 weights."""
+        if dtype in _MIXED:
+            self.note(_MIXED[dtype])
 
     def note_framework(self, mode: Mode) -> None:
         self.note(mode)

@@ -67,9 +67,9 @@ class RealRun(Hooks):
     def close(self) -> bool:
         """At the end of the run. False if its exit status must yet be made 1."""
         if guard := self.precision.guard:
-            ranks.state.are_uneven, before = True, ranks.state.are_uneven  # the others may be gone
-            guard.catch_up()
-            ranks.state.are_uneven = before
+            with Patches() as patches:
+                patches.set_attribute(ranks.state, "are_uneven", True)  # the others may be gone
+                guard.catch_up()
         return True
 
     def give_up(self, reason: str) -> None:
@@ -77,7 +77,7 @@ class RealRun(Hooks):
         self.calls.are_left_alone = True
         self.precision.give_up()
 
-    def stand_aside(self) -> None:
+    def fall_back(self) -> None:
         """From now on every call runs as it was written, under the script's own autocast."""
         self.calls.are_left_alone = True
         if self.own.mode.compute is not FP16:
@@ -139,7 +139,7 @@ class RealRun(Hooks):
                 self.give_up("the optimizer steps on gradients that no call of backward() made")
             if self._is_off_its_card:
                 self._tell_once("the model is not on the GPU, so the script runs as it is written.")
-                self.stand_aside()
+                self.fall_back()
             self._check_first_step()
         super().step(optimizer, update)
 
@@ -158,7 +158,7 @@ class RealRun(Hooks):
         if any(weight.requires_grad and own_dtype(weight).itemsize == 2 for weight in trained):
             self._tell_once("the script trains 16-bit weights, so it runs as it is written.")
             self.models.are_untouched = True
-            self.stand_aside()
+            self.fall_back()
 
     def _tell_once(self, news: str) -> None:
         if news not in self._told and ranks.rank() == 0:

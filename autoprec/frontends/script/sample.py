@@ -120,7 +120,7 @@ class FirstLook(Capture):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link, Recipe(), link.request.setup.method.seed, strict=False)
-        self._sample, self._job = Sample(self), WholeJob(self.own.note)
+        self._sample, self._job = Sample(self), WholeJob(self.own.note_dtype)
 
     def install(self) -> None:
         super().install()

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from autoprec.jobs.spread import Spread
-from autoprec.recipes.modes import Mode
 from autoprec.step import ranks
 from autoprec.taping.collectives import collectives
 from autoprec.torch_compat import targets
@@ -16,15 +15,13 @@ from autoprec.torch_compat.fake_world import is_fake_world, join_fake_world, lau
 from autoprec.torch_compat.patching import Arguments, Patches
 from autoprec.trials.blocks import weight_groups
 
-_MIXED = {torch.float16: Mode.FP16_MIXED, torch.bfloat16: Mode.BF16_MIXED}
-
 
 class WholeJob:
     """The weights are placeholders, so one process can hold them all."""
 
-    def __init__(self, note_mode: Callable[[Mode], None]) -> None:
+    def __init__(self, note_dtype: Callable[[torch.dtype | None], None]) -> None:
         self.notes: list[str] = []
-        self._note_mode = note_mode
+        self._note_dtype = note_dtype
         self._units: dict[nn.Module, bool] = {}
         self._facts: dict[str, Any] = {}
 
@@ -59,8 +56,7 @@ class WholeJob:
         self._facts["shards"] = mesh.shape[-1] if mesh else ranks.count()
         if policy.reduce_dtype:
             self._facts["reduced_bytes"] = policy.reduce_dtype.itemsize
-        if policy.param_dtype in _MIXED:
-            self._note_mode(_MIXED[policy.param_dtype])
+        self._note_dtype(policy.param_dtype)
         if isinstance(options.get("offload_policy"), fsdp.CPUOffloadPolicy):
             self.notes = ["Offloading to the host is left out: the job is smaller, and slower."]
         for unit in module if isinstance(module, list) else [module]:
