@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from autoprec.cost.counting import Count
 from autoprec.cost.op_counts import OpCounts
 from autoprec.cost.prediction import ESTIMATOR, estimate, speedup_range
+from autoprec.cost.spreading import UNDER_A_POLICY, share_of
 from autoprec.cost.timing import Time
 from autoprec.hardware.catalogue import Gpu, find_gpu
 from autoprec.jobs.results import Performance
@@ -17,11 +18,20 @@ _HOPELESS_SPEEDUP = {"accelerated": 0.33, "unaccelerated": 0.8, "unavailable": 0
 
 
 def estimated(executor: Executor, recipe: Recipe, fp32: Recipe | None, target: str) -> Performance:
-    counts = executor.run(Count(recipe=recipe)).counts
-    against = counts if fp32 == recipe else None
-    if fp32 and against is None:
-        against = executor.run(Count(recipe=fp32)).counts
+    counts = counts_of(executor, recipe)
+    against = counts if fp32 == recipe else fp32 and counts_of(executor, fp32)
     return next(costed([counts], against, find_gpu(target)))
+
+
+def counts_of(executor: Executor, recipe: Recipe) -> OpCounts:
+    """Under FSDP, one rank's share of the step, with its communication."""
+    spread, mode = executor.profile.spread, recipe.precision
+    if spread.shards == 1:
+        return executor.run(Count(recipe=recipe)).counts
+    form = recipe.replace(precision=UNDER_A_POLICY.get(mode, mode), half_reduction=False)
+    counted = executor.run(Count(recipe=form))
+    spread = spread.replace(reduced_bytes=2 if recipe.half_reduction and mode.half else 4)
+    return share_of(counted.counts, spread, mode, counted.batches)
 
 
 def costed(steps: Iterable[OpCounts], fp32: OpCounts | None, gpu: Gpu) -> Iterator[Performance]:
@@ -66,6 +76,9 @@ def measured(
             repeat=repeat,
         )
     )
+    if executor.profile.is_sharded and not timing.memory_is_measured:
+        # A count of FSDP's own passes cannot see it free the weights that it has gathered.
+        timing = timing.replace(memory_bytes=counts_of(executor, recipe).peak_bytes)
     return Performance(
         speed_source="measured",
         step_ms=timing.step_ms,

@@ -67,7 +67,7 @@ class Placeholders(TorchDispatchMode):
         self.is_counting = False
         self.has_skipped = False
         """Until it has, every tensor holds its true values."""
-        self.real_step_bytes = 0
+        self.real_step_bytes: float = 0
         """What a counted step would need, were it run on real values."""
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Source]()
         self._branches_in_building: list[Branch] = []
@@ -113,6 +113,13 @@ class Placeholders(TorchDispatchMode):
                     _start_of(placeholder).copy_(_start_of(weight))
                     weight.data = placeholder
             self._weight_bytes[weight] = weight.numel() * torch.float32.itemsize
+
+    def weight_like(self, like: Tensor, values: Callable[[], Tensor]) -> Tensor:
+        """The `values` are asked for only if it is small."""
+        with without_dispatch_modes():
+            shape = Shape.of(torch.empty(like.shape, dtype=like.dtype, device="meta"))
+        whole = self._placeholder(shape) if like.numel() > _SMALL else values().clone()
+        return nn.Parameter(whole, like.requires_grad)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -103,7 +103,7 @@ class Stopwatch:
                 for piece in split(copy_to(batch, device), self._pieces):
                     precision.backpropagate(step.forward(piece), partial(backward, step))
             self._update()
-        return max(_clock(device) - started, _CLOCK_TICK)
+        return self._context.agreed(max(_clock(device) - started, _CLOCK_TICK))
 
     def _update(self) -> None:
         """Never skipped: a step without its update would look fast."""

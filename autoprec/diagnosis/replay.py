@@ -19,9 +19,11 @@ from autoprec.core.user_code import (
 )
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.gathered import gradients_to
 from autoprec.step.gradient_hooks import scaled_by
 from autoprec.tensors.ops import sample_of
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.internals import without_instruments
 from autoprec.tracing.tracer import SAMPLE_SIZE, Op, Tracer
 from autoprec.trials.model_state import ModelState, disturb
 from autoprec.trials.replayable import ReplayableStep, StepKind, module_that_raised, strict_fp32
@@ -85,7 +87,12 @@ def replay(
         if disturbance:
             disturbed = weights_outside(model, spared)
             disturb((w for w in model.parameters() if w in disturbed), disturbance, seed=0)
-        batch = step.prepare()
+        batch, names = step.prepare(), {w: name for name, w in model.named_parameters()}
+
+        def read(weight: Tensor, gradient: Tensor) -> None:
+            with without_instruments():
+                _read_gradient(names[weight], gradient, tracer, trace)
+
         try:
             with tracer, torch.set_grad_enabled(with_backward):
                 loss = step.forward(batch, layout)
@@ -98,9 +105,11 @@ def replay(
                         calling("the backward pass"),
                         layout.backward_pass(),
                         scaled_by(trace.scale),
+                        gradients_to(read),
                     ):
                         (loss.float() * trace.scale).backward()
-            _read_gradients(model, tracer, trace)
+            for weight in (w for w in names if w.grad is not None):
+                read(weight, weight.grad)
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 if tensor.layout == torch.strided and (op := tracer.producer(tensor)):
                     while op.source is None and op.inputs:  # a half copy has been written back
@@ -118,13 +127,15 @@ def replay(
     return trace
 
 
-def _read_gradients(model: nn.Module, tracer: Tracer, trace: Trace) -> None:
-    for name, parameter in model.named_parameters():
-        if (gradient := parameter.grad) is None or gradient.is_sparse:
-            continue
-        trace.gradients[name] = (sample_of(gradient, SAMPLE_SIZE).cpu().double(), gradient.numel())
-        if not trace.spoiled and not bulk.total_norm([gradient]).isfinite():
-            trace.spoiled = tracer.producer(gradient)
+def _read_gradient(name: str, gradient: Tensor, tracer: Tracer, trace: Trace) -> None:
+    """A sharded weight gets one from each call of its model."""
+    if gradient.is_sparse:
+        return
+    earlier = trace.gradients[name][0] if name in trace.gradients else 0
+    sample = sample_of(gradient, SAMPLE_SIZE).cpu().double()
+    trace.gradients[name] = earlier + sample, gradient.numel()
+    if not trace.spoiled and not bulk.total_norm([gradient]).isfinite():
+        trace.spoiled = tracer.producer(gradient)
 
 
 def _raised(error: BaseException, model: nn.Module, tracer: Tracer) -> Raised:

@@ -21,6 +21,7 @@ from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.torch_compat.compiler import is_observed
+from autoprec.torch_compat.fsdp import units
 from autoprec.trials.taped_step import TapedStep
 
 _ALERT_STEPS, _HELD_STEPS, _LONGEST_HOLD = 25, 50, 500
@@ -115,6 +116,15 @@ class Healer:
         answer = self._auditor.of_call(step, self._guard.step)
         self._act_on(answer)
         return answer.judgement
+
+    def share_repairs(self) -> bool:
+        """On all ranks together, in the middle of a step. Whether any has found one."""
+        remedies = [
+            r for own in ranks.gathered(self._news and self._news.remedies) for r in own or ()
+        ]
+        for remedy in remedies:
+            self._adopt(remedy)
+        return bool(remedies)
 
     def hear(self, loss: float, *, is_skipped: bool, has_news: bool) -> bool:
         """From the guard, on all ranks together. Returns whether a skip was the healer's doing."""
@@ -219,7 +229,8 @@ class Healer:
             news.scale = recipe.loss_scale.init
         news.remedies.append(recipe)
         self._tell(f"{what_changes(before, recipe)}. {repair.cause}")
-        if not stores_half:  # or the graphs of this step would hold weights of the old dtype
+        # This step's graphs hold weights of the old dtype, and FSDP's ranks must all gather alike.
+        if not (stores_half or units):
             self._adopt(recipe)
 
     def _adopt(self, remedy: Recipe | None) -> None:
@@ -234,7 +245,7 @@ class Healer:
     def _redo(self, step: TapedStep) -> None:
         """Where its gradients are already mixed with others, the update is dropped instead."""
         precision, news = self._loop.precision, self._own_news()
-        is_alone = precision.passes == 1 and ranks.count() == 1
+        is_alone = precision.passes == 1 and ranks.count() == 1 and not units
         can_redo = step.is_loss and is_alone and not precision.recipe.precision.half_optimizer
         scale = (news.scale or precision.scale_of_a_pass) if self.is_auditing else None
         redone = self._auditor.redone(step, scale) if can_redo else None

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from autoprec.step.buffers import is_writable, put_back
 from autoprec.step.half_base import is_frozen_small
 from autoprec.step.precision import Precision
 from autoprec.tensors.containers import map_leaves
+from autoprec.torch_compat.dtensors import local, shaped_like
 
 _SAVE_EVERY = 100
 _PATIENCE = 50
@@ -31,7 +32,7 @@ class _State:
         self.step, self.loss = step, loss
         weights = (weight for weight in model.parameters() if not is_frozen_small(weight))
         tensors = (*weights, *filter(is_writable, model.buffers()))
-        self._tensors = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
+        self._tensors = {t: local(t).detach().to("cpu", copy=True) for t in tensors}
         self._states = [
             (optimizer, {w: _saved(own) for w, own in optimizer.state.items()})
             for optimizer in optimizers
@@ -42,8 +43,8 @@ class _State:
 
     def restore(self) -> None:
         for tensor, saved in self._tensors.items():
-            if tensor.shape == saved.shape:
-                put_back(tensor, saved)
+            if local(tensor).shape == saved.shape:
+                put_back(local(tensor), saved)
         for optimizer, states in self._states:
             optimizer.state.clear()
             optimizer.state.update({weight: _loaded(own) for weight, own in states.items()})
@@ -119,10 +120,10 @@ class Rewinder:
 
 def _saved(state: Any) -> Any:
     def save(leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, Tensor)
-        return (
-            partial(_copy, leaf.detach().to("cpu", copy=True), leaf.device) if is_tensor else leaf
-        )
+        if not isinstance(leaf, Tensor):
+            return leaf
+        values = local(leaf).detach().to("cpu", copy=True)
+        return partial(_copy, values, leaf.device, shaped_like(leaf))
 
     return map_leaves(save, state)
 
@@ -131,5 +132,5 @@ def _loaded(state: Any) -> Any:
     return map_leaves(lambda leaf: leaf() if isinstance(leaf, partial) else leaf, state)
 
 
-def _copy(values: Tensor, device: torch.device) -> Tensor:
-    return values.to(device, copy=True)
+def _copy(values: Tensor, device: torch.device, shape: Callable[[Tensor], Tensor]) -> Tensor:
+    return shape(values.to(device, copy=True))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autoprec.tensors.ops import read_all, read_later
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.dtensors import local
 from autoprec.torch_compat.internals import version_of
 
 _LONGER = 2.0
@@ -121,11 +122,11 @@ class Signs:
 
 
 def _with_peaks(tensors: list[Tensor]) -> Iterator[tuple[Tensor, float]]:
-    dense = [tensor for tensor in tensors if tensor.numel() and not tensor.is_sparse]
+    dense = [tensor for tensor in tensors if local(tensor).numel() and not tensor.is_sparse]
     return zip(dense, read_all(list(map(_peak, dense))), strict=True)
 
 
 def _peak(tensor: Tensor) -> Tensor:
-    values = tensor.detach()
+    values = local(tensor).detach()
     is_signed = values.dtype.is_signed
     return (values.abs() if is_signed else values.float()).amax().float()

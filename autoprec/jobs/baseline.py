@@ -53,6 +53,8 @@ class Baseline(Record):
     """Those of a script that the recipe was tested on. `run` reduces no others."""
     half_only: tuple[str, ...] = ()
     """A script's kernels that take only 16 bits, and get them under any recipe."""
+    sharded: bool = False
+    """The script uses FSDP."""
     reference: Recipe
     """The fp32 settings that the recipe is held against."""
     options: Method

@@ -60,6 +60,11 @@ class Mode(str, Enum):
         return self.half_weights and not self.half_optimizer
 
     @property
+    def can_be_sharded(self) -> bool:
+        """FSDP stores the weights itself, and a mixed mode already gathers them in half."""
+        return not (self.half_weights or self.uses_fp8)
+
+    @property
     def rounding(self) -> float:
         """The largest relative error of one rounding. In fp32 a model may autocast by itself."""
         return (BF16 if self.compute is FP32 else self.compute).rounding

@@ -196,6 +196,28 @@ class Recipe(Record):
     ] = False
     """Steps one of torch's optimizers with its fused kernel."""
 
+    half_reduction: Annotated[
+        bool,
+        Knob(
+            effect=Effect.SPEED,
+            values=Switch(),
+            shown=lambda on: f"gradients reduced in {'half' if on else 'fp32'}",
+            applies=lambda mode: mode.autocasts,
+        ),
+    ] = False
+    """FSDP averages the ranks' gradients in the mode's half format, and not in fp32."""
+
+    cast_inputs: Annotated[
+        bool,
+        Knob(
+            effect=Effect.SPEED,
+            values=Switch(),
+            shown=lambda on: "inputs cast to half" if on else "inputs left whole",
+            applies=lambda mode: mode.autocasts,
+        ),
+    ] = False
+    """Each module that FSDP shards gets its inputs in the mode's half format."""
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_mode(cls, data: Any) -> Any:
@@ -296,6 +318,8 @@ KNOBS: dict[str, Knob] = {
 
 SWITCHES = tuple(name for name, knob in KNOBS.items() if knob.effect is Effect.SPEED)
 """In the order that they are tried: the optimizer's share of a step grows as the rest shrinks."""
+
+OF_FSDP = ("half_reduction", "cast_inputs")
 
 RecipeLike = Recipe | Mapping[str, Any] | str
 

@@ -3,8 +3,7 @@
 import logging
 
 from autoprec.core.errors import AutoprecError
-from autoprec.cost.counting import Count
-from autoprec.cost.performance import estimated, measured
+from autoprec.cost.performance import counts_of, estimated, measured
 from autoprec.jobs.baseline import Baseline
 from autoprec.process.executor import Executor
 from autoprec.process.messages import AccidentError
@@ -57,7 +56,7 @@ def observe(executor: Executor, baseline: Baseline, now: Observed) -> None:
 def _measure_performance(tester: RecipeTester, baseline: Baseline, now: Observed) -> None:
     executor, recipe = tester.executor, baseline.recipe
     if executor.emulated:
-        now.reduced_share = executor.run(Count(recipe=recipe)).counts.reduced_share
+        now.reduced_share = counts_of(executor, recipe).reduced_share
         if target := baseline.options.target:
             now.performance = estimated(executor, recipe, baseline.reference, target)
         return

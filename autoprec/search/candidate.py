@@ -33,6 +33,7 @@ class Exclusion(Enum):
     RAISES = "raises an error"
     NEEDS_TORCHAO = f"needs torchao: {INSTALL_TORCHAO}"
     NEEDS_WHOLE_BATCHES = "needs whole batches"
+    SHARDED = "not with FSDP"
     NO_FP8_LAYER = "no linear layer whose sides are multiples of 16"
 
 

@@ -218,12 +218,14 @@ class Ranking:
             mode = Mode.FP32  # TF32's switch does nothing on such a card
         if mode and (compiles or mode is not Mode.FP32):
             start = self._tester.reference.in_mode(mode)
+            start = start.replace(half_reduction=self._executor.profile.reduces_in_half)
             self.today = Candidate(start.replace(autocast_cache=mode.autocasts, compile=compiles))
             self.rate(self.today)
 
     def _fp8_to_start_with(self) -> Fp8:
         hardware = self._executor.hardware
-        if hardware.precisions[Mode.FP8_MIXED] == "unavailable" or not has_torchao():
+        is_possible = has_torchao() and not self._executor.profile.is_sharded
+        if hardware.precisions[Mode.FP8_MIXED] == "unavailable" or not is_possible:
             return Fp8()
         task = ChooseFp8Layers(hardware=hardware, compiled=self.may_compile)
         with suppress(AutoprecError, AccidentError):  # its trial will show where
@@ -235,6 +237,10 @@ class Ranking:
         hardware, asked, mode = self._executor.hardware, self._method.precision, candidate.mode
         if hardware.precisions[mode] == "unavailable":
             return Exclusion.UNAVAILABLE
+        if self._executor.profile.is_sharded and not mode.can_be_sharded:
+            if asked == (mode,):
+                raise AutoprecError(f"{mode} does not go with FSDP; use a mixed mode")
+            return Exclusion.SHARDED
         if mode.uses_fp8 and not has_torchao():
             if asked == (mode,):
                 raise AutoprecError(f"{mode} {Exclusion.NEEDS_TORCHAO.value}")

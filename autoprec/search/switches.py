@@ -8,7 +8,7 @@ from autoprec.cost.performance import estimated
 from autoprec.cost.timing import Time
 from autoprec.process.executor import Executor
 from autoprec.process.messages import AccidentError
-from autoprec.recipes.recipe import SWITCHES, Recipe
+from autoprec.recipes.recipe import KNOBS, SWITCHES, Recipe
 from autoprec.search.candidate import Candidate, Gain, State
 from autoprec.search.reference import open_knobs
 from autoprec.verdict.findings import Finding
@@ -37,7 +37,7 @@ class Switches:
 
     def choose(self, candidate: Candidate) -> None:
         candidate.gains = {}
-        for name in self.open:
+        for name in (name for name in self.open if KNOBS[name].applies(candidate.mode)):
             if (gain := self._gain_unless_broken(candidate, name)) is None:
                 candidate.findings.append(self._broken[name])
                 continue

@@ -208,6 +208,7 @@ def _baseline(
         recipe=result.recipe,
         calls=result.curves.reference and result.curves.reference.calls,
         half_only=search.executor.allowances.half_only,
+        sharded=search.executor.profile.is_sharded,
         reference=search.tester.reference,
         options=method,
         hardware=result.hardware,

@@ -39,6 +39,14 @@ def forward_in_half(
         return forward(*args, **kwargs)
 
 
+def forward_on_half_inputs(
+    forward: Callable[..., Any], dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not scope.left_alone:
+        args, kwargs = _cast((args, kwargs), dtype)
+    return forward(*args, **kwargs)
+
+
 def widen_arguments(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return widened((args, kwargs))
 
@@ -63,7 +71,8 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 def is_replaced(forward: Any) -> bool:
     """Whether this is what a layout has put in place of a module's `forward`."""
-    return getattr(forward, "func", None) in (forward_in_fp32, forward_in_half, forward_in_fp8)
+    wrappers = (forward_in_fp32, forward_in_half, forward_on_half_inputs, forward_in_fp8)
+    return getattr(forward, "func", None) in wrappers
 
 
 def own_forward(module: nn.Module) -> Any:

@@ -24,6 +24,7 @@ from autoprec.step.saved_step import SavedStep
 from autoprec.step.scaler import Scaler, StepOutcome, decide_step
 from autoprec.step.statistics import Statistics
 from autoprec.tensors.random_state import RandomState
+from autoprec.torch_compat.dtensors import local
 from autoprec.tracing.ranges import RangeWatcher
 
 _WARNING_HEADROOM, _MOST_PERIODS = 8.0, 20
@@ -274,7 +275,7 @@ class StepGuard:
             step=step.number,
             recipe=self._recipe,
             loss_scale=scale,
-            weights=self._layout.model.state_dict(),
+            weights={name: local(t) for name, t in self._layout.model.state_dict().items()},
             batch=worst.batch,
             random_state=worst.random_state,
         )

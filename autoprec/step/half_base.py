@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from autoprec.step.own_form import own_dtype
 from autoprec.tensors.containers import leaves, map_leaves
+from autoprec.torch_compat.dtensors import is_sharded
 from autoprec.torch_compat.internals import (
     is_wrapper_subclass,
     no_torch_function,
@@ -33,13 +34,14 @@ _PACKED = (torch.uint8, torch.int8, torch.int32)
 def is_half_base(tensor: Tensor, *, in_fp32: bool = True) -> bool:
     is_as_loaded = tensor.dtype in _HALF and own_dtype(tensor) == tensor.dtype
     is_frozen = not tensor.requires_grad or (in_fp32 and state.includes_trained)
-    return is_as_loaded and is_frozen and isinstance(tensor, nn.Parameter) and not is_packed(tensor)
+    is_plain = isinstance(tensor, nn.Parameter) and not is_sharded(tensor)
+    return is_as_loaded and is_frozen and is_plain and not is_packed(tensor)
 
 
 def is_packed(tensor: Tensor) -> bool:
     """Its bits are codes, whatever its dtype says."""
     is_quantised = hasattr(tensor, "quant_state") or is_wrapper_subclass(type(tensor))
-    return not tensor.requires_grad and is_quantised
+    return not tensor.requires_grad and is_quantised and not is_sharded(tensor)
 
 
 def is_frozen_small(tensor: Tensor) -> bool:
@@ -76,7 +78,7 @@ class Recast(Tensor):
     __torch_function__ = no_torch_function
 
     def __new__(cls, stored: Tensor, dtype: torch.dtype, distortion: Distortion | None) -> "Recast":
-        self: Recast = wrapper_like(cls, stored, dtype)
+        self: Recast = wrapper_like(cls, stored, dtype, stored.device)
         self.stored, self.distortion = stored, distortion
         return self
 

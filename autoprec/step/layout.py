@@ -19,6 +19,7 @@ from autoprec.step.compiled import compiled_call, entry_points, own_compiled_cal
 from autoprec.step.forwards import (
     forward_in_fp32,
     forward_in_half,
+    forward_on_half_inputs,
     is_replaced,
     own_forward,
     widen_arguments,
@@ -40,6 +41,8 @@ from autoprec.torch_compat.compiler import (
     backward_without_autocast,
     compiled_call_of,
 )
+from autoprec.torch_compat.dtensors import is_sharded
+from autoprec.torch_compat.fsdp import is_unit
 from autoprec.torch_compat.internals import without_fast_path
 from autoprec.torch_compat.patching import Patches
 from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_allowed, tf32_matmuls
@@ -85,12 +88,13 @@ class Layout:
         self._spared = {tensor for module in self._kept for tensor in _own_tensors(module)}
         self._covered, roundable, followers = self._reach()
         bases = {t for t in self._covered if is_half_base(t, in_fp32=self.mode is Mode.FP32)}
-        self._bases = bases - self._spared - _weights_of(model, BATCH_NORMS)  # as their statistics
+        self._bases = bases - self._spared - weights_of(model, BATCH_NORMS)  # as their statistics
         # A CPU's autocast, unlike CUDA's, hands these their weights as they are.
-        self._norms = _weights_of(
+        self._norms = weights_of(
             model, (nn.LayerNorm, nn.GroupNorm) if self.device.type == "cpu" else ()
         )
-        self._untouched = self._bases | quantised_tensors(model)
+        sharded = set(filter(is_sharded, model.parameters()))
+        self._untouched = self._bases | sharded | quantised_tensors(model)
         floats = {t for t in roundable - self._spared if t.dtype in TRAINING_FLOATS}
         self._in_half = floats - self._untouched if self.mode.half_weights else set()
         weights = self._in_half & {*model.parameters()}
@@ -265,9 +269,13 @@ class Layout:
             for module in filter(is_norm_layer, self.model.modules()):
                 if not self._in_half.isdisjoint(module.parameters()):
                     wrapper = partial(
-                        forward_in_half, module.forward, self.device.type, self.storage_dtype
+                        forward_in_half, module.forward, self.device.type, self.compute_dtype
                     )
                     replace(module, "forward", update_wrapper(wrapper, module.forward, updated=()))
+        for module in filter(is_unit, self.model.modules()) if self._recipe.cast_inputs else ():
+            if self.mode.half and module not in self._kept and not is_replaced(module.forward):
+                wrapper = partial(forward_on_half_inputs, module.forward, self.compute_dtype)
+                replace(module, "forward", update_wrapper(wrapper, module.forward, updated=()))
         if settings := self._recipe.fp8:
             for layer in self.fp8_layers:
                 replace(layer, "forward", in_fp8(layer, settings))
@@ -293,7 +301,8 @@ class Layout:
                 m for m in modules if is_norm_layer(m) or getattr(m, "sparse", None) is True
             )
         # A tied weight has one dtype, so all its owners must compute in it.
-        while self.mode.half_weights and (owners := _other_owners(kept, modules)):
+        has_half_weights = self.mode.half_weights or any(map(is_unit, modules))
+        while has_half_weights and (owners := _other_owners(kept, modules)):
             kept.update(inner for owner in owners for inner in owner.modules())
         return kept
 
@@ -357,7 +366,7 @@ def fp8_layers(model: nn.Module, settings: Fp8, spared: Collection[nn.Module]) -
     ]
 
 
-def _weights_of(model: nn.Module, kinds: tuple[type, ...]) -> set[Tensor]:
+def weights_of(model: nn.Module, kinds: tuple[type, ...]) -> set[Tensor]:
     return {
         w for module in model.modules() if isinstance(module, kinds) for w in module.parameters()
     }

@@ -19,6 +19,8 @@ from autoprec.step.scaler import Scaler, StepOutcome, decide_step
 from autoprec.step.updater import Updater
 from autoprec.tensors.ops import read_all
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.dtensors import is_sharded, local, shard_count
+from autoprec.torch_compat.fsdp import units
 from autoprec.torch_compat.internals import version_of
 
 _GRADIENT = attrgetter("grad")
@@ -216,14 +218,14 @@ class Precision:
         # An inf that stayed in some other weight's gradient would look like a new overflow.
         for gradient in _gradients(self._weights if self.scaler else ()):
             if not gradient.is_sparse:
-                gradient.detach().nan_to_num_(0.0, 0.0, 0.0)
+                local(gradient).detach().nan_to_num_(0.0, 0.0, 0.0)
         self._overflows = []
         self._forget_readings()
 
     def gradient_norm(self) -> Tensor:
         """The norm of the unscaled gradients before clipping, still on the device."""
         if self._norm is None:
-            self._norm = bulk.total_norm(self.updater.gradients())
+            self._norm = _global_norm(self.updater.gradients())
         return self._norm
 
     def outcome(self, *, heed_loss: bool) -> StepOutcome:
@@ -309,6 +311,18 @@ class Precision:
 
 def _gradients(leaves: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for gradient in map(_GRADIENT, leaves) if gradient is not None]
+
+
+def _global_norm(gradients: list[Tensor]) -> Tensor:
+    """If some are sharded, all ranks must ask together."""
+    if not (units and any(map(is_sharded, gradients))):
+        return bulk.total_norm(gradients)
+    counts = dict.fromkeys(map(shard_count, gradients))
+    squares = [
+        count * bulk.total_norm(g for g in gradients if shard_count(g) == count).square()
+        for count in counts
+    ]
+    return ranks.mean(torch.stack(squares).sum()).sqrt()
 
 
 def _editions(tensors: list[Tensor]) -> object:

@@ -1,5 +1,6 @@
 """What the processes of a distributed run must agree on."""
 
+import os
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -25,6 +26,14 @@ def rank() -> int:
 
 def count() -> int:
     return distributed.get_world_size() if is_distributed() else 1
+
+
+def count_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", count()))
+
+
+def is_first_on_this_machine() -> bool:
+    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
 
 
 def mean(values: Tensor) -> Tensor:

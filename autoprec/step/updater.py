@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from autoprec.core.errors import AutoprecError
-from autoprec.recipes.recipe import KNOBS, Recipe
+from autoprec.recipes.recipe import KNOBS, OF_FSDP, Recipe
 from autoprec.step.channels_last import (
     convolution_weights,
     is_channels_last,
@@ -20,6 +20,7 @@ from autoprec.step.fused import has_faulty_kernel, prepare_for_fusing
 from autoprec.step.layout import Layout
 from autoprec.step.small_updates import step_in_fp32
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.dtensors import is_sharded
 from autoprec.torch_compat.patching import Patches
 
 Group = dict[str, Any]
@@ -36,9 +37,12 @@ def missing_knobs(*optimizers: Optimizer) -> list[str]:
 def idle_knobs(model: nn.Module, *optimizers: Optimizer) -> list[str]:
     """Those, and the switches that have nothing left to change."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    has_shards = any(map(is_sharded, model.parameters()))
     idle = {
         "fused_optimizer": all(group.get("fused", True) for group in groups),
-        "channels_last": all(map(is_channels_last, convolution_weights(model))),
+        "channels_last": has_shards or all(map(is_channels_last, convolution_weights(model))),
+        "compile": has_shards,
+        **dict.fromkeys(OF_FSDP, not has_shards),
     }
     return [*missing_knobs(*optimizers), *filter(idle.get, idle)]
 

@@ -17,7 +17,8 @@ def unwrap(model: nn.Module) -> nn.Module:
         kinds = {kind.__name__ for kind in type(module).__mro__}
         if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
             raise AutoprecError(
-                "FSDP is not supported: it shards and casts the weights by its own policy"
+                "FSDP is not supported here, since it casts the weights by its own policy; give "
+                "the whole script to `autoprec tune` or `autoprec run`, which take FSDP2"
             )
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise AutoprecError(

@@ -1,6 +1,7 @@
 """What the other ranks sent during a call, kept so that one rank can make the call again alone."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor, distributed
 
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat import targets
+from autoprec.torch_compat.fsdp import is_its_frame
 from autoprec.torch_compat.internals import without_function_modes
 from autoprec.torch_compat.patching import Arguments, Function, Patches
 
@@ -64,7 +66,7 @@ class Collectives:
         signature = inspect.signature(stock)
 
         def collective(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_alone and self._record is None:
+            if (not self._is_alone and self._record is None) or is_its_frame(sys._getframe(1)):
                 return stock(*args, **kwargs)
             arguments = signature.bind(*args, **kwargs).arguments
             result = arguments.get(written or "")

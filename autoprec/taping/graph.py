@@ -20,6 +20,8 @@ from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.containers import leaves
 from autoprec.tensors.random_state import RandomState
+from autoprec.torch_compat.dtensors import as_stepped
+from autoprec.torch_compat.fsdp import is_its_hook
 from autoprec.torch_compat.internals import forward_hooks
 
 Results = dict[object, Tensor]
@@ -110,9 +112,13 @@ def collecting(
 
     before = {(m, n): v for m in modules for n, v in vars(m).items() if isinstance(v, Tensor)}
     with ExitStack() as hooks:
-        for module in (module for module in modules if adds_hooks and forward_hooks(module)):
+        for module in (module for module in modules if adds_hooks and _is_hooked(module)):
             hooks.enter_context(module.register_forward_hook(hooked))
         yield collect
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return not all(map(is_its_hook, forward_hooks(module).values()))
 
 
 def written_by(function: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -159,7 +165,7 @@ def leaves_of(loss: Tensor) -> set[Tensor]:
         if (node := unvisited.pop()) is not None and node not in nodes:
             nodes.add(node)
             unvisited += [parent for parent, _ in node.next_functions]
-    return {node.variable for node in nodes if hasattr(node, "variable")}
+    return {as_stepped(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 @cache

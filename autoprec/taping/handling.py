@@ -16,3 +16,5 @@ class Handling(NamedTuple):
     """The script's own, for a call that is left alone."""
     lacks_its_autocast: bool = False
     """It has one, which would not be safe here."""
+    own_policy: bool = False
+    """FSDP casts as the script has told it to."""

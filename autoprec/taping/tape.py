@@ -20,6 +20,7 @@ from autoprec.tensors.batches import map_tensors, tensors_in
 from autoprec.tensors.random_state import RandomState
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import is_compiled, not_a_frame
+from autoprec.torch_compat.dtensors import as_stepped
 from autoprec.torch_compat.internals import (
     PausableMode,
     custom_function_call,
@@ -192,7 +193,7 @@ class Tape(PausableMode):
 
     def _source(self, tensor: Tensor) -> Source:
         if self._is_weight(tensor):
-            return tensor
+            return as_stepped(tensor)
         if origin := self.origin(tensor):
             return origin
         version = None if tensor.is_inference() else version_of(tensor)

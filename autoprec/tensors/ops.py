@@ -32,6 +32,8 @@ _UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"}
 )
 _FEW = 8
+_FOLDED_SIDE = 127  # a prime, so that no column of a weight lands in one place
+_FOLDS_AT_ONCE = 256
 
 
 def op_name(op: Any) -> str:
@@ -77,6 +79,22 @@ def sample_of(tensor: Tensor, size: int) -> Tensor:
         return flat.clone()
     # A plain stride would often read one column only; a prime one wraps around evenly.
     return flat[torch.arange(size, device=flat.device) * 2_147_483_647 % len(flat)]
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """A small matrix with the same norm, to about 1%. Sums and differences keep theirs too.
+
+    Every value is added into it with a random sign that depends on its position alone.
+    """
+    if (size := tensor.numel()) <= _FOLDED_SIDE**2:
+        return tensor
+    generator = torch.Generator(tensor.device).manual_seed(size)
+    total = torch.zeros(_FOLDED_SIDE**2, dtype=torch.float32, device=tensor.device)
+    for piece in tensor.detach().reshape(-1).split(_FOLDS_AT_ONCE * len(total)):
+        signs = torch.empty_like(piece, dtype=torch.int8).random_(2, generator=generator) * 2 - 1
+        signed = torch.nn.functional.pad(piece.float() * signs, (0, -len(piece) % len(total)))
+        total += signed.view(-1, len(total)).sum(0)
+    return total.view(_FOLDED_SIDE, _FOLDED_SIDE)
 
 
 def read_later(scalars: list[Tensor]) -> Callable[[], list[float]]:

@@ -7,12 +7,14 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-_KIND = attrgetter("device", "dtype", "is_sparse")
+from autoprec.torch_compat.dtensors import local
+
+_KIND = attrgetter("device", "dtype", "is_sparse", "__class__")
 
 
 def _values(tensor: Tensor) -> Tensor:
-    """The real, dense values of a tensor, sharing its memory."""
-    dense = tensor._values() if tensor.is_sparse else tensor
+    """The real, dense values that this rank has of a tensor, sharing their memory."""
+    dense = tensor._values() if tensor.is_sparse else local(tensor)
     return torch.view_as_real(dense) if dense.is_complex() else dense
 
 
@@ -20,8 +22,8 @@ def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """torch takes its fast path only for lists of one device and dtype."""
     tensors = list(tensors)
     if len(kinds := set(map(_KIND, tensors))) == 1:
-        [(_, dtype, is_sparse)] = kinds
-        if not (is_sparse or dtype.is_complex):
+        [(_, dtype, is_sparse, kind)] = kinds
+        if kind is Tensor and not (is_sparse or dtype.is_complex):
             return [tensors]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in map(_values, tensors):
@@ -30,7 +32,7 @@ def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """The global L2 norm, accumulated in fp32. It is finite only if every value is."""
+    """The L2 norm of all this rank's values, in fp32. It is finite only if every value is."""
     norms = []
     for group in _by_kind(tensors):
         if group[0].is_floating_point():

@@ -25,16 +25,11 @@ def join_fake_world(patches: Patches) -> None:
     def with_default_backend(arguments: Arguments) -> None:
         arguments["backend"] = None
 
-    def on_the_cpu(arguments: Arguments) -> None:
-        arguments["device_type"] = "cpu"
-
     for module in ("torch.distributed", "torch.distributed.device_mesh"):
         patches.set(f"{module}:init_process_group", _init_process_group)
     # Its reducer needs results that the fake collectives do not give.
     patches.set("torch.nn.parallel:DistributedDataParallel.forward", _without_reducing)
     patches.before("torch.distributed:new_group", with_default_backend)
-    for module in ("torch.distributed", "torch.distributed.device_mesh"):
-        patches.before(f"{module}:init_device_mesh", on_the_cpu)
 
 
 def _become_first_rank(config: Any, program: Any, arguments: list[Any], **_: Any) -> NoReturn:

@@ -43,6 +43,7 @@ schema_of = attrgetter("_schema")
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
+without_instruments = _python_dispatch._disable_current_modes  # tensor subclasses still work
 without_function_modes = torch._C.DisableTorchFunction
 without_any_autocast = torch._C._DisableAutocast
 
@@ -84,10 +85,12 @@ def op_call_name(op: Any, *args: Any) -> str | None:
     return None if name.startswith(("aten::", "prim", "profiler::", "c10d::")) else name
 
 
-def wrapper_like(kind: type[Tensor], inner: Tensor, dtype: torch.dtype) -> Any:
+def wrapper_like(
+    kind: type[Tensor], inner: Tensor, dtype: torch.dtype, device: torch.device
+) -> Any:
     """An instance of a tensor subclass that has no memory of its own."""
     return Tensor._make_wrapper_subclass(
-        kind, inner.shape, inner.stride(), inner.storage_offset(), dtype=dtype, device=inner.device
+        kind, inner.shape, inner.stride(), inner.storage_offset(), dtype=dtype, device=device
     )
 
 

@@ -16,7 +16,7 @@ AVERAGED_WEIGHTS = "torch.optim.swa_utils:_group_tensors_by_device_and_dtype"
 
 DDP = "torch.nn.parallel:DistributedDataParallel.__init__"
 FULLY_SHARD = "torch.distributed.fsdp:fully_shard"
-FSDP = ("torch.distributed.fsdp:FullyShardedDataParallel.__init__", FULLY_SHARD)
+FSDP1 = "torch.distributed.fsdp:FullyShardedDataParallel.__init__"
 TENSOR_PARALLEL = "torch.distributed.tensor.parallel:parallelize_module"
 END_OF_GROUP = "torch.distributed:destroy_process_group"
 JOIN = "torch.distributed.algorithms.join:Join"

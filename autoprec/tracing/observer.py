@@ -16,7 +16,9 @@ _Self = TypeVar("_Self", bound="Observer")
 
 @cache
 def _name_if_it_computes(op: Any) -> str | None:
-    return op_name(op) if isinstance(op, OpOverload) and computes_values(op) else None
+    # A collective's result is garbage until it has been waited for.
+    computes = isinstance(op, OpOverload) and op.namespace not in ("c10d", "fsdp")
+    return op_name(op) if computes and computes_values(op) else None
 
 
 class Observer(TorchDispatchMode):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.core.user_code import is_user_file
+from autoprec.step import gathered
 from autoprec.step.buffers import is_writable, put_back
 from autoprec.step.half_base import Recast
 from autoprec.taping.collectives import collectives
@@ -46,6 +47,7 @@ def model_set_aside(model: nn.Module, device: torch.device) -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.callback(RandomState.capture(device).restore, device)
+        undo.enter_context(gathered.replaying())
         keeper = _Keeper(undo)
         for module in model.modules():
             if module is not model or type(model).forward is not nn.Module.forward:
@@ -64,7 +66,7 @@ def activations_on_host() -> AbstractContextManager[None]:
     """What the backward pass needs waits in host memory."""
 
     def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        is_weight = isinstance(storage_owner(tensor), nn.Parameter | Recast)
+        is_weight = isinstance(storage_owner(tensor), nn.Parameter | Recast | gathered.Gathered)
         return tensor.detach() if is_weight else tensor.detach().cpu(), tensor.device
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1]))

@@ -17,6 +17,7 @@ from autoprec.recipes.recipe import Recipe
 from autoprec.step.saved_step import SavedStep
 from autoprec.tensors.ops import sample_of
 from autoprec.torch_compat.autocast_blocks import autocast_ignored
+from autoprec.torch_compat.dtensors import local
 from autoprec.torch_compat.tf32_switches import allow_tf32
 from autoprec.trials.plan import Plan
 from autoprec.trials.profile import Profile
@@ -74,6 +75,10 @@ class WorkerContext:
         """Those that the guard saved, on the weights that it saved."""
         raise NotImplementedError
 
+    def agreed(self, seconds: float) -> float:
+        """Ranks that time a step together must all come to the same decisions."""
+        return seconds
+
     def at_full_size(self) -> AbstractContextManager[None]:
         """In this block, `sample_steps` are on the batch that speed and memory are wanted for."""
         return nullcontext()
@@ -110,5 +115,5 @@ def fingerprint_of(tensors: Iterable[Tensor], earlier: str) -> str:
     digest = hashlib.sha256(earlier.encode())
     for tensor in tensors:
         if tensor.layout == torch.strided:
-            digest.update(repr(sample_of(tensor, 64).tolist()).encode())
+            digest.update(repr(sample_of(local(tensor), 64).tolist()).encode())
     return digest.hexdigest()[:16]

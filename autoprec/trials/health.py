@@ -5,10 +5,12 @@ from torch import Tensor, nn
 
 from autoprec.step.half_base import is_frozen_small, is_packed
 from autoprec.step.own_form import is_rounded
+from autoprec.step.rounds import rounds
 from autoprec.step.small_updates import COMPENSATION
 from autoprec.step.updater import Updater
 from autoprec.tensors.ops import sample_of
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.dtensors import is_sharded, local
 from autoprec.trials.model_state import is_matrix
 from autoprec.verdict.runs import Movement
 
@@ -38,13 +40,13 @@ class Health:
     def _state(self) -> dict[str, Tensor]:
         named = (*self._model.named_parameters(), *self._model.named_buffers())
         return {
-            name: t.detach()
+            name: local(t).detach()
             for name, t in named
             if t.is_floating_point() and not is_frozen_small(t)
         }
 
     def _sums(self) -> list[float]:
-        trained = (weight.detach() for weight in self._model.parameters() if weight.requires_grad)
+        trained = (local(w).detach() for w in self._model.parameters() if w.requires_grad)
         return [torch.sum(weight.abs(), dtype=torch.float32).item() for weight in trained]
 
 
@@ -115,4 +117,5 @@ class MovementTracker:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return sample_of(tensor, _SAMPLE_SIZE).to("cpu").double()
+    whole = rounds.whole(tensor) if is_sharded(tensor) else tensor
+    return sample_of(whole, _SAMPLE_SIZE).to("cpu").double()

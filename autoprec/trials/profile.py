@@ -45,6 +45,9 @@ class Profile(Record):
     """The mode that a script trains in by itself."""
     ranks: int = 1
     spread: Spread
+    is_sharded: bool = False
+    reduces_in_half: bool = False
+    """By the script's own policy for FSDP."""
     is_quantised: bool = False
     compiles: bool = False
     """The user's code calls `torch.compile`."""

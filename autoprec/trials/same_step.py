@@ -14,10 +14,13 @@ from torch import Tensor
 
 from autoprec.recipes.formats import FP8
 from autoprec.recipes.recipe import Recipe
+from autoprec.step.gathered import gradients_to
 from autoprec.step.gradient_hooks import scaled_by
 from autoprec.step.layout import Layout
 from autoprec.step.precision import Precision
+from autoprec.tensors.ops import folded
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.dtensors import is_sharded
 from autoprec.trials.model_state import ModelState, disturb, is_matrix
 from autoprec.trials.replayable import ReplayableStep, StepKind, backward, strict_fp32
 from autoprec.trials.sensitivity import sensitive_modules, weights_outside
@@ -193,25 +196,32 @@ def gradients_of(
 ) -> Gradients | None:
     """At their true size, on the host. None unless all are finite.
 
-    With `saves_memory`, each leaves the device as soon as it is complete.
+    With `saves_memory`, each leaves the device as soon as it is complete. A sharded weight's always
+    does, and is `folded`.
     """
-    weights, found = dict(step.precision.model.named_parameters()), Gradients()
+    names = {weight: name for name, weight in step.precision.model.named_parameters()}
+    found = Gradients()
 
-    def take(name: str, *_: object) -> None:
-        if (gradient := (weight := weights[name]).grad) is not None:
-            dtype = torch.promote_types(weight.dtype, torch.float32)
-            gradient, weight.grad = gradient.detach().to("cpu", dtype).to_dense() / scale, None
-            found[name] = found[name] + gradient if name in found else gradient
+    def add(weight: Tensor, gradient: Tensor) -> None:
+        name, dtype = names[weight], torch.promote_types(weight.dtype, torch.float32)
+        gradient = gradient.detach().to("cpu", dtype).to_dense() / scale
+        found[name] = found[name] + gradient if name in found else gradient
+
+    def take(weight: Tensor, *_: object) -> None:
+        if (gradient := weight.grad) is not None:
+            weight.grad = None
+            add(weight, gradient)
 
     loss = step.forward(step.prepare(), layout)
     with ExitStack() as hooks, (layout or step.precision.layout).backward_pass():
-        for name in (n for n, weight in weights.items() if saves_memory and weight.requires_grad):
-            accumulator = torch.autograd.graph.get_gradient_edge(weights[name]).node
-            hooks.enter_context(accumulator.register_hook(partial(take, name)))
+        for weight in (w for w in names if saves_memory and w.requires_grad and not is_sharded(w)):
+            accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+            hooks.enter_context(accumulator.register_hook(partial(take, weight)))
+        hooks.enter_context(gradients_to(lambda weight, whole: add(weight, folded(whole))))
         hooks.enter_context(scaled_by(scale))
         backward(step, loss.float() * scale)
-    for name in weights:
-        take(name)
+    for weight in names:
+        take(weight)
     return None if any(bulk.non_finite(found.values())) else found
 
 
@@ -253,13 +263,14 @@ def _floors(precision: Precision, true: Gradients) -> dict[str, float]:
     names = {weight: name for name, weight in precision.model.named_parameters()}
     floors = dict.fromkeys(true, 0.0)
     for optimizer, group in ((o, g) for o in updater.optimizers for g in o.param_groups):
-        members = [names[p] for p in group["params"] if names.get(p) in true]
+        members = {names[p]: p.numel() for p in group["params"] if names.get(p) in true}
         smallest = group["eps"] if isinstance(group.get("eps"), float) else 0.0
         if members and isinstance(optimizer, torch.optim.SGD):
             norm = math.hypot(*(_norm(true[name]) for name in members))
-            count = sum(true[name].numel() for name in members)
-            smallest = LIMITS.negligible_gradient * norm / math.sqrt(count)
-        floors |= {name: smallest * math.sqrt(true[name].count_nonzero()) for name in members}
+            smallest = LIMITS.negligible_gradient * norm / math.sqrt(sum(members.values()))
+        for name, size in members.items():
+            in_use = int(true[name].count_nonzero()) / max(1, true[name].numel())
+            floors[name] = smallest * math.sqrt(in_use * size)
     return floors
 
 

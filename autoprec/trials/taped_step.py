@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from autoprec.core.user_code import calling
+from autoprec.step.gathered import stand_in
 from autoprec.step.layout import Layout
 from autoprec.step.own_form import in_own_form
 from autoprec.step.precision import Precision
 from autoprec.taping.graph import Constant, Node, Output, Results, Source, nodes_behind
 from autoprec.tensors.batches import batch_size, copy_to, listed_samples
 from autoprec.tensors.ops import tensors_of
+from autoprec.torch_compat.dtensors import is_sharded
 from autoprec.trials.replayable import StepKind
 
 _MASKED = -1e4
@@ -78,7 +80,9 @@ class TapedStep:
                 device = source.value.device
                 return value if value.device == device else value.to(device)
             if isinstance(source, Tensor):  # the script reads a weight, and gets it as its own
-                return in_own_form(source)
+                return (
+                    stand_in(source, torch.float32) if is_sharded(source) else in_own_form(source)
+                )
             return results[source.node][source.key]
 
         for weight in self._weights:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,12 +23,14 @@ from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.replayed_pass import ScriptStep, set_aside
 from autoprec.frontends.script.script_context import ScriptContext
 from autoprec.frontends.script.seeding import reseed
+from autoprec.frontends.script.sharding import has_shards
 from autoprec.process.heap import return_large_blocks
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import half_base, ranks
 from autoprec.step.compiled import only_recipes_compile
+from autoprec.step.rounds import EndedByAnother, rounds
 from autoprec.taping.graph import Output, leaves_of
 from autoprec.taping.handling import Handling
 from autoprec.taping.provenance import Sources
@@ -127,12 +129,19 @@ class Capture(Hooks):
         """`error` is None if the script has come to its own end."""
         raise NotImplementedError
 
+    def follow(self) -> NoReturn:
+        """Another rank concludes, and needs this one's shards."""
+        raise NotImplementedError
+
     def on_any_call(self, module: nn.Module, how: Handling, args: Any) -> None:
         """Also for one that cannot be replayed by itself, as within a custom Function."""
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
+        is_shared = has_shards(module) and not self._is_bystander
+
         def run() -> Any:
             self.on_any_call(module, how, (args, kwargs))
+            self.meet(is_shared=is_shared)
             returned = self._as_the_scripts(lambda: Hooks.call(self, module, args, kwargs, how))
             if provenance := self._tape.provenance:
                 own = {how.call} if how.call and not how.left_alone else set()
@@ -148,7 +157,7 @@ class Capture(Hooks):
                 f"{calling_line()}: a model is called inside a torch.func transform, where its "
                 "step cannot be replayed; write a model file, as `autoprec init` does"
             )
-        with self._tape.paused():
+        with self._tape.paused(), self._in_step(is_shared=is_shared):
             kind = StepKind.TRAINING if torch.is_grad_enabled() else StepKind.VALIDATION
             if kind is StepKind.VALIDATION:
                 self._calls_without_gradients += 1
@@ -164,7 +173,7 @@ class Capture(Hooks):
     def backward(self, loss: Tensor, backward: Backward) -> None:
         if self._is_bystander:
             return super().backward(loss, backward)
-        with self._tape.paused():
+        with self._tape.paused(), self._in_step():
             self._begin()
             self._require_a_model()
             self._require_an_optimizer()
@@ -177,6 +186,7 @@ class Capture(Hooks):
             self.passes += 1
 
             def run() -> None:
+                self.meet()
                 self._as_the_scripts(lambda: Hooks.backward(self, loss, backward))
                 self._tape.on_gradient = None
                 self.link.report(1)
@@ -189,7 +199,7 @@ class Capture(Hooks):
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         if self._is_bystander:
             return super().step(optimizer, update)
-        with self._tape.paused():
+        with self._tape.paused(), self._in_step():
             if not self.passes:
                 raise AutoprecError(
                     f"{calling_line()}: the optimizer steps on gradients that no call of "
@@ -216,6 +226,18 @@ class Capture(Hooks):
     def replicate(self, module: nn.Module) -> None:
         with self._tape.paused():
             super().replicate(module)
+
+    def before_sharding(self) -> bool:
+        if not self.models.has_replicas:
+            rounds.use_own_group()
+            # Replays still need it when the script has ended.
+            self.patches.set(targets.END_OF_GROUP, lambda *args, **kwargs: None)
+        return super().before_sharding()
+
+    def meet(self, *, is_shared: bool = True) -> None:
+        """Before a collective, or a change of the shards: another rank may be replaying."""
+        if is_shared and self.sharding.is_used and ranks.is_distributed():
+            rounds.meet()
 
     def install_recipe(self) -> None:
         with self._tape.paused():
@@ -257,7 +279,7 @@ class Capture(Hooks):
     def hook(self) -> Iterator[None]:
         """The script gets only its own exceptions. Any other ends the trial."""
         try:
-            with self.leaks.paused(), self.weight_reads.paused():
+            with self.own_work():
                 yield
         except Exception as error:
             if error is self._scripts_error or self._is_bystander:
@@ -272,12 +294,18 @@ class Capture(Hooks):
 
     def _end(self, error: BaseException | None) -> NoReturn:
         self.link.rank = ranks.rank() or self.link.rank
-        with self.leaks.paused(), self.weight_reads.paused(), self._tape.paused():
+        with self.own_work(), self._tape.paused():
+            if self.sharding.is_used and not _is_to_conclude(error):
+                self.follow()
             try:
                 self.conclude(error)
             except Exception as own:  # or the script would be blamed for it
                 self.link.answer(partial(raise_, own))
                 self.link.wait_for_the_end()
+
+    def _in_step(self, *, is_shared: bool = True) -> AbstractContextManager[object]:
+        is_a_meeting = is_shared and self.sharding.is_used and ranks.is_distributed()
+        return rounds.meeting() if is_a_meeting else nullcontext()
 
     def _begin(self) -> None:
         self.has_begun = True
@@ -351,6 +379,11 @@ class Capture(Hooks):
         self.patches.wrap("sys:exit", wrap_exit)
         atexit.register(at_exit)
         os.register_at_fork(after_in_child=in_a_fork)
+
+
+def _is_to_conclude(error: BaseException | None) -> bool:
+    has_raised = isinstance(error, ScriptFailed | AutoprecError)
+    return not isinstance(error, EndedByAnother) and rounds.end(has_raised=has_raised)
 
 
 def raise_(error: BaseException) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Frameworks under a recipe: their own precision is noted and turned off, and sharding refused."""
+"""Frameworks under a recipe: their own precision is noted, and turned off."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ _LIGHTNING_CONNECTORS = {
     "lightning.fabric.connector": "_Connector",
     "lightning_fabric.connector": "_Connector",
 }
-_SHARDERS = {"fsdp": "FSDP", "modelparallel": "FSDP", "deepspeed": "DeepSpeed"}
+_SHARDERS = {"fsdp": "FSDP1", "deepspeed": "DeepSpeed"}
 
 
 def is_redirected(module: nn.Module) -> bool:
@@ -40,6 +40,22 @@ def accept_any_layout_in_safetensors(patches: Patches) -> None:
 
     for name in ("save", "save_file"):
         patches.before(f"safetensors.torch:{name}", pack)
+
+
+def let_accelerate_shard_on_cpus(patches: Patches) -> None:
+    """Given CPUs, it would use DDP in silence, and so try out another job than the GPUs'."""
+
+    def wrap(stock: Function) -> Function:
+        def __init__(state: Any, *args: Any, **kwargs: Any) -> None:
+            stock(state, *args, **kwargs)
+            if (plugin := kwargs.get("fsdp_plugin")) and state.distributed_type == "MULTI_CPU":
+                state.fsdp_plugin, sharded = plugin, type(state.distributed_type).FSDP
+                for shared in (state, sys.modules["accelerate.state"].PartialState()):
+                    shared.distributed_type = sharded
+
+        return __init__
+
+    patches.wrap("accelerate.state:AcceleratorState.__init__", wrap)
 
 
 class Frameworks:
@@ -64,10 +80,9 @@ class Frameworks:
         patches.wrap("transformers.training_args:TrainingArguments.__post_init__", self._trainer)
         patches.before("deepspeed:initialize", lambda _: self._refuse_sharding("deepspeed"))
         patches.before(
-            targets.TENSOR_PARALLEL, lambda _: self._refuse(sharding_refused("tensor parallelism"))
+            targets.TENSOR_PARALLEL, lambda _: self._refuse(sharding_refused("Tensor parallelism"))
         )
-        for target in targets.FSDP:
-            patches.before(target, lambda _: self._refuse_sharding("fsdp"))
+        patches.before(targets.FSDP1, lambda _: self._refuse_sharding("fsdp"))
 
     def _lightning(self, arguments: Arguments) -> None:
         strategy = arguments["strategy"]
@@ -97,6 +112,11 @@ class Frameworks:
             asked = arguments["mixed_precision"] or os.environ.get("ACCELERATE_MIXED_PRECISION")
             self._asked_of_accelerate = str(asked) if asked else self._asked_of_accelerate
             arguments["mixed_precision"] = "no"
+        if plugin := arguments["fsdp_plugin"]:
+            if getattr(plugin, "fsdp_version", 1) != 2:
+                self._refuse_sharding("fsdp")
+            if self._asked_of_accelerate in ("bf16", "fp16"):  # as the script's own policy
+                plugin.set_mixed_precision(self._asked_of_accelerate)
 
     def _as_asked(self, stock: property) -> property:
         """A script chooses its frozen weights' dtype by it. Only Accelerate is to see "no"."""
@@ -110,16 +130,14 @@ class Frameworks:
         return property(mixed_precision)
 
     def _accelerate_plugins(self, arguments: Arguments) -> None:
-        for library in ("fsdp", "deepspeed"):
-            wanted = os.environ.get(f"ACCELERATE_USE_{library.upper()}", "").lower() == "true"
-            if wanted or arguments.get(f"{library}_plugin") or arguments.get(f"{library}_plugins"):
-                self._refuse_sharding(library)
+        wanted = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        if wanted or arguments.get("deepspeed_plugin") or arguments.get("deepspeed_plugins"):
+            self._refuse_sharding("deepspeed")
 
     def _trainer(self, stock: Function) -> Function:
         def __post_init__(settings: Any) -> None:
-            for library in ("fsdp", "deepspeed"):
-                if getattr(settings, library, None):
-                    self._refuse_sharding(library)
+            if getattr(settings, "deepspeed", None):
+                self._refuse_sharding("deepspeed")
             for name in ("tf32", "fp16", "bf16"):
                 if getattr(settings, name):
                     self._note_name(name)

@@ -27,6 +27,7 @@ from autoprec.frontends.script.frameworks import (
     Frameworks,
     accept_any_layout_in_safetensors,
     is_redirected,
+    let_accelerate_shard_on_cpus,
 )
 from autoprec.frontends.script.leaked_halves import LeakedHalves
 from autoprec.frontends.script.model_calls import ScriptLayout
@@ -34,6 +35,7 @@ from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
 from autoprec.frontends.script.refusals import DATA_PARALLEL, STEP_IN_BACKWARD, require_no_capture
 from autoprec.frontends.script.script_step import ScriptPrecision
+from autoprec.frontends.script.sharding import Sharding, has_shards
 from autoprec.frontends.script.uneven_ranks import LoneWork, allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
@@ -46,6 +48,7 @@ from autoprec.taping.graph import as_one_loss
 from autoprec.taping.handling import Handling
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
+from autoprec.torch_compat.fsdp import units
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
 from autoprec.torch_compat.patching import Function, Patches
 
@@ -70,6 +73,9 @@ class _Refusing(NamedTuple):
 
 class Hooks:
     emulated = False
+    is_for_a_gpu = False
+    """Though it may be tried out on a CPU."""
+
     strict = False
     """TF32 off everywhere, as for a reference."""
 
@@ -89,6 +95,7 @@ class Hooks:
         self.precision = ScriptPrecision(recipe, self.models, guard)
         self.weight_reads = WeightReads(self.models.parameters)
         self.own, self.leaks = OwnPrecision(), LeakedHalves()
+        self.sharding = Sharding(self.refuse)
         self._lone_work = LoneWork(self.precision)
         self.patches = Patches()
         self.replaying = False
@@ -122,10 +129,13 @@ class Hooks:
         self.own.autocast.install(patches, self._is_in_a_model, lambda: self._layout.device.type)
         disarm_grad_scalers(patches, lambda: self.precision.scaler)
         allow_uneven_ranks(patches, self.precision)
+        self.sharding.install(patches, self.before_sharding)
         fastai_optimizer.install(patches)
         if self.precision.recipe.channels_last:
             accept_any_layout_in_safetensors(patches)
         Frameworks(self.own.note_framework, self.refuse, emulated=self.emulated).install(patches)
+        if self.emulated or self.is_for_a_gpu:
+            let_accelerate_shard_on_cpus(patches)
 
     def watch_weight_reads(self) -> None:
         """After any other torch function mode has been entered, since this must be the first."""
@@ -174,6 +184,13 @@ class Hooks:
         self.models.replicate(module)
         self.install_recipe()
 
+    def before_sharding(self) -> bool:
+        """Before each of FSDP's groups. Whether its 16-bit weights are to be stored in fp32."""
+        self.sharding.require_support(self.precision.recipe)
+        self.own.note_dtype(self.sharding.own_dtype)
+        self.models.note_sharding()
+        return True
+
     def install_recipe(self) -> None:
         self._first_weights.clear()
         self.own.note_weights(self.models)
@@ -189,8 +206,13 @@ class Hooks:
 
     def hook(self) -> AbstractContextManager[None]:
         """Around autoprec's own work within one of the script's calls."""
-        is_watching = self.weight_reads.is_on or self.leaks.is_on
+        is_watching = self.weight_reads.is_on or self.leaks.is_on or self.sharding.is_used
         return self._with_reads_paused() if is_watching else self._refusing
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        with self.leaks.paused(), self.weight_reads.paused(), units.showing(shards=True):
+            yield
 
     def is_outermost(self, module: nn.Module) -> bool:
         if self._in_backward:  # activation checkpointing is making a call again
@@ -260,6 +282,8 @@ class Hooks:
         call = self.calls.identify(module) if has_optimizer else None
         if own.protects:
             return Handling(call, left_alone=True)
+        if self.sharding.is_used and call and call.gradients and has_shards(module):
+            self.calls.add(call)  # one backward pass cannot gather a weight in two dtypes
         if self.reduces_all or (call and self.calls.is_compared(call, arguments)):
             return Handling(call)
         return self.as_written(module, call)
@@ -278,8 +302,23 @@ class Hooks:
         is_scaled = has_optimizer and self.precision.scaler is not None
         if dtype == torch.float16 and torch.is_grad_enabled() and not is_scaled:
             dtype = None  # its GradScaler is off, so its gradients would underflow
+        if has_shards(module):
+            return self._as_written_with_shards(module, call, dtype, is_scaled=is_scaled)
         is_withheld = dtype is None and bool(own.dtype or own.of_framework)
         return Handling(call, True, dtype, is_withheld and self._layout.has_half_base)
+
+    def _as_written_with_shards(
+        self, module: nn.Module, call: Call | None, dtype: torch.dtype | None, *, is_scaled: bool
+    ) -> Handling:
+        """A policy of the script's own would round inputs that the model has learned whole."""
+        own = self.sharding.own_dtype
+        if self.calls.are_left_alone or self.models.reduced_weights().isdisjoint(
+            module.parameters()
+        ):
+            underflows = own == torch.float16 and torch.is_grad_enabled() and not is_scaled
+            return Handling(call, True, dtype, own_policy=not (self.strict or underflows))
+        is_tested = call is not None and (dtype or own) == self._layout.compute_dtype
+        return Handling(call) if is_tested else Handling(call, True, dtype)
 
     @contextmanager
     def _weights_as_in_forward(self) -> Iterator[None]:
@@ -323,13 +362,13 @@ class Hooks:
 
     @contextmanager
     def _with_reads_paused(self) -> Iterator[None]:
-        with self._refusing, self.leaks.paused(), self.weight_reads.paused():
+        with self._refusing, self.own_work():
             yield
 
     def _differentiate(self, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._in_backward = True
         try:
-            with self._layout.products():
+            with self._layout.differentiating():
                 return stock(*args, **kwargs)
         finally:
             recomputation, self._recomputation, self._in_backward = self._recomputation, None, False

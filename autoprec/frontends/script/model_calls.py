@@ -74,6 +74,10 @@ class ScriptLayout(Layout):
         """The context for a reduced call or its backward pass. TF32 is on nowhere else."""
         return tf32_matmuls(allowed=True) if self.mode is Mode.TF32 else nullcontext()
 
+    def differentiating(self) -> AbstractContextManager[object]:
+        """The context for a backward pass."""
+        return self.products()
+
     def _reach(self) -> Reach:
         if self.model.are_untouched:
             return Reach(set(), set(), set())

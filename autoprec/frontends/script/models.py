@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.frontends.script.discovery import copy_in, is_built_like, live_models, variable_names
 from autoprec.frontends.script.refusals import require_one_piece
+from autoprec.torch_compat.dtensors import is_sharded
 
 # A search of the heap takes a while, and a script may copy a model at every step.
 _MOST_SEARCHES = 20
@@ -119,9 +120,13 @@ class Models(nn.Module):
         for weight in filter(lambda weight: weight.requires_grad, module.parameters()):
             self._replicated.setdefault(weight, weight in reduced or not self._is_training)
 
+    def note_sharding(self) -> None:
+        """FSDP replaces a model's weights, so they must be looked for again."""
+        self.has_replicas = self.has_new_optimizer = True
+
     def are_replicated(self, weights: Iterable[Tensor]) -> bool:
-        """Whether DDP averages the gradient of any."""
-        return any(weight in self._replicated for weight in weights)
+        """Whether DDP or FSDP averages the gradient of any."""
+        return any(is_sharded(weight) or weight in self._replicated for weight in weights)
 
     def name_of(self, module: nn.Module) -> str:
         """A slice of a Sequential has no name, and goes by its parts'."""

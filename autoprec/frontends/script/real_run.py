@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import reduce
 from itertools import count
 from typing import Any
 
@@ -36,6 +37,7 @@ _MOST_DUMMY_PASSES = 4
 
 class RealRun(Hooks):
     def __init__(self, settings: RunSettings) -> None:
+        self.is_for_a_gpu = settings.hardware.kind != "cpu"
         super().__init__(
             settings.healed or settings.recipe,
             settings.guard,
@@ -86,6 +88,15 @@ class RealRun(Hooks):
         if mode.half_optimizer and not (self.models.has_replicas or self.own.mode.half_weights):
             self.precision.switch_to(self.precision.recipe.in_mode(parse_mode(mode.compute.name)))
             self.install_recipe()
+
+    def before_sharding(self) -> bool:
+        if not self.models.has_replicas:
+            self._agree_on_the_recipe()
+        super().before_sharding()
+        recipe, settings = self.precision.recipe, self._settings
+        if not settings.baseline:  # no trial has shown that fp32's wider buffers fit
+            self.precision.switch_to(recipe.replace(half_reduction=self.sharding.reduces_in_half))
+        return not settings.is_mode_a_guess or self.own.autocast.of_framework is not None
 
     def install_recipe(self) -> None:
         if self._settings.is_mode_a_guess and not self.calls.are_left_alone:
@@ -151,6 +162,14 @@ class RealRun(Hooks):
         with Patches() as patches:
             patches.set_attribute(self, "replaying", True)
             return update()
+
+    def _agree_on_the_recipe(self) -> None:
+        """Machines with no shared disk may have other repairs, and must all gather alike."""
+        recipes = ranks.gathered(self.precision.recipe)
+        if len(modes := sorted({str(recipe.precision) for recipe in recipes})) > 1:
+            problem = f"the ranks have chosen {' and '.join(modes)}; name one with --precision"
+            self.refuse(AutoprecError(problem))
+        self.precision.switch_to(reduce(Recipe.with_repairs_of, recipes))
 
     def _spare_half_weights(self) -> None:
         """A mixed mode would store them in fp32, for which there may be no room."""

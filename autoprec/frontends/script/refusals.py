@@ -16,15 +16,16 @@ STEP_IN_BACKWARD = "an optimizer steps during the backward pass"
 def sharding_refused(library: str) -> AutoprecError:
     return AutoprecError(
         f"{library} is not supported: it shards and casts the weights by its own policy. "
-        "Use one device or DDP. `autoprec estimate` takes a script that calls `fully_shard` itself"
+        "One device, DDP and FSDP2 (`fully_shard`) are"
     )
+
+
+def not_with_fsdp(feature: str) -> AutoprecError:
+    return AutoprecError(f"FSDP2 is supported, but not with {feature}")
 
 
 def require_one_piece(model: nn.Module) -> None:
     for module in model.modules():
-        kinds = {kind.__name__ for kind in type(module).__mro__}
-        if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
-            raise sharding_refused("FSDP")
         places = {str(place) for place in vars(module).get("hf_device_map", {}).values()}
         if len(places) > 1 or "disk" in places:
             raise AutoprecError(

@@ -1,6 +1,7 @@
 """A script's second step, kept to be replayed on request: to count it, or to time it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import compress
 from typing import NoReturn
@@ -14,6 +15,8 @@ from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise
 from autoprec.frontends.script.discovery import live_instances
 from autoprec.frontends.script.link import Link
 from autoprec.frontends.script.replayed_pass import ScriptStep
+from autoprec.frontends.script.sharded_tasks import ShardedTasks
+from autoprec.frontends.script.sharding import spread_of
 from autoprec.frontends.script.whole_job import WholeJob
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
@@ -56,20 +59,35 @@ class Sample:
 
     def serve(self, task: Task[Profile] | None = None) -> NoReturn:
         """The script will not go on."""
-        capture, passes = self._capture, [found.step for found in self._last_step]
+        capture = self._capture
         task = task or capture.link.next_task()
-        assert self.profile is not None
         assert task is not None
+        passes = self._set_the_rest_aside()
+        with nullcontext() if capture.sharding.is_used else capture.aside():
+            capture.numerics.close()
+            self._take_over(passes)
+            sharded = ShardedTasks(capture, passes, self._take_over)
+            while True:
+                lead, execute = partial(sharded.lead, task), partial(task.execute, capture.context)
+                capture.link.answer(lead if capture.sharding.is_used else execute)
+                task = capture.link.next_task()
+
+    def follow(self) -> NoReturn:
+        passes = self._set_the_rest_aside()
+        self._capture.numerics.close()
+        ShardedTasks(self._capture, passes, self._take_over).follow()
+
+    def _set_the_rest_aside(self) -> list[ScriptStep]:
+        passes = [found.step for found in self._last_step]
         needed = {constant for step in passes for constant in step.constants}
         for constant in set(live_instances(Constant)) - needed:  # they would count as memory
             constant.value = torch.empty(0)
-        capture.context.move_to_host()
-        with capture.aside():
-            capture.numerics.close()
-            capture.context.take_over(passes, self._batch_sizes(), self.profile)
-            while True:
-                capture.link.answer(partial(task.execute, capture.context))
-                task = capture.link.next_task()
+        self._capture.context.move_to_host()
+        return passes
+
+    def _take_over(self, passes: Sequence[ScriptStep]) -> None:
+        assert self.profile is not None
+        self._capture.context.take_over(passes, self._batch_sizes(), self.profile)
 
     def _batch_sizes(self) -> list[int]:
         """Of the passes that repeat the first. Those of a GAN are parts of one batch's work."""
@@ -82,9 +100,13 @@ class Sample:
         context = capture.context
         trains = not context.setup.only_estimates
         notes = [*(approximations(capture.models) if capture.emulated and trains else ())]
+        sharding = capture.sharding
         if count > 1 and trains:
-            notes.append(f"Speed and memory are one of {count} ranks', with no communication.")
-        return profile_of(
+            cost = "with its communication" if sharding.is_used else "with no communication"
+            notes.append(f"Speed and memory are one of {count} ranks', {cost}.")
+        if sharding.is_used and capture.compiles:
+            notes.append("Under FSDP, trials leave the script's torch.compile out. `run` keeps it.")
+        profile = profile_of(
             capture.precision,
             context.hardware,
             fingerprint_of(first.batch, str(context.setup.script)),
@@ -93,9 +115,12 @@ class Sample:
             left_out=self._left_out(),
             today=capture.own.mode,
             ranks=count,
-            compiles=capture.compiles,
+            compiles=capture.compiles and not sharding.is_used,
             half_only=tuple(capture.half_only.names),
+            is_sharded=sharding.is_used,
+            reduces_in_half=sharding.reduces_in_half,
         )
+        return profile.replace(spread=spread_of(capture.models)) if sharding.is_used else profile
 
     def _left_out(self) -> tuple[str, ...]:
         """Generation, as in GRPO, reaches the loss only as tokens, and may be most of a step."""
@@ -153,6 +178,9 @@ class FirstLook(Capture):
             self.link.answer(partial(self._explain, error or self.no_update()))
             self.link.wait_for_the_end()
         self._sample.serve(self.link.request.task)
+
+    def follow(self) -> NoReturn:
+        self._sample.follow()
 
     def _explain(self, error: BaseException) -> NoReturn:
         try:

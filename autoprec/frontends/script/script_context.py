@@ -18,12 +18,15 @@ from autoprec.frontends.script.hooks import Hooks
 from autoprec.frontends.script.replayed_pass import ScriptStep
 from autoprec.frontends.script.saved_calls import saved_calls
 from autoprec.frontends.script.script_step import ScriptPrecision
+from autoprec.frontends.script.sharding import has_shards
 from autoprec.hardware.devices import Hardware
 from autoprec.hardware.probe import probe_device
 from autoprec.recipes.recipe import Recipe
+from autoprec.step import ranks
 from autoprec.step.half_base import is_half_base, quantised_tensors
 from autoprec.step.own_form import in_own_form, own_dtype
 from autoprec.step.saved_step import SavedStep
+from autoprec.torch_compat.dtensors import is_sharded
 from autoprec.trials.context import WorkerContext
 from autoprec.trials.profile import Profile
 from autoprec.trials.setup import Setup
@@ -70,7 +73,7 @@ class ScriptContext(WorkerContext):
         models = self._hooks.models
         for tensor in {*models.parameters(), *models.buffers()} - quantised_tensors(models):
             tensor.grad = None
-            if not is_half_base(tensor, in_fp32=False):  # all recipes share that
+            if not (is_half_base(tensor, in_fp32=False) or is_sharded(tensor)):  # shared by all
                 values = in_own_form(
                     tensor, tensor.detach()
                 )  # a trial's recipe may have changed it
@@ -83,12 +86,18 @@ class ScriptContext(WorkerContext):
     def profile(self) -> Profile:
         return self._profile
 
+    def agreed(self, seconds: float) -> float:
+        if not has_shards(self._hooks.models):
+            return seconds
+        return ranks.mean(torch.tensor(seconds, device=self.device)).item()
+
     def saved_steps(self, saved: SavedStep, path: Path) -> Sequence[ScriptStep]:
         return saved_calls(saved, path, self.sample_steps(saved.recipe, 1)[0])
 
     def sample_steps(self, recipe: Recipe, count: int) -> Sequence[ScriptStep]:
         models = self._hooks.models
-        for optimizer in models.optimizers:
+        # A job that needs FSDP has no room for two optimizers' states.
+        for optimizer in () if has_shards(models) else models.optimizers:
             optimizer.state = defaultdict(dict)
         for tensor, (original, device) in self._originals.items():
             tensor.grad, tensor.data = None, original.to(device, copy=True)

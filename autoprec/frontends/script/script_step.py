@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from autoprec.frontends.script.discovery import kind_of
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
+from autoprec.frontends.script.sharded_layout import layout_for
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.gradient_hooks import follow_hooks, retained
@@ -25,6 +26,7 @@ from autoprec.step.updater import Updater
 from autoprec.taping.graph import leaves_of
 from autoprec.tensors.ops import read_later
 from autoprec.torch_compat import bulk
+from autoprec.torch_compat.dtensors import local
 from autoprec.torch_compat.internals import sparse_values
 
 # Moves no weight. Zero would make 0/0 where the script divides a gradient by its norm.
@@ -169,7 +171,7 @@ class ScriptPrecision(Precision):
         recipe = recipe.replace(keep_fp32=self._fp32_modules(recipe))
         if fp8 := recipe.fp8:
             recipe = recipe.replace(fp8=fp8.replace(skip=self.models.modules_named(fp8.skip)))
-        return ScriptLayout(recipe, self.models)
+        return layout_for(recipe, self.models)
 
     def _fp32_modules(self, recipe: Recipe) -> tuple[str, ...]:
         """Names shift as models come and go, so a later model goes by the earlier of its kind."""
@@ -194,7 +196,7 @@ class ScriptPrecision(Precision):
 
 
 def _blank(gradient: Tensor) -> None:
-    values = sparse_values(gradient) if gradient.is_sparse else gradient.detach()
+    values = sparse_values(gradient) if gradient.is_sparse else local(gradient).detach()
     if not values.isfinite().all():
         values.fill_(_NEGLIGIBLE)
 

@@ -12,19 +12,20 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from autoprec.diagnosis.half_optimizer import lost_second_moment
-from autoprec.diagnosis.run_diagnoser import RunDiagnoser
+from autoprec.diagnosis.run_diagnoser import RunDiagnoser, unexplained
 from autoprec.emulation.randomness import without_fused_dropout
 from autoprec.frontends.script.capture import Capture, Pass, ScriptFailed, raise_
 from autoprec.frontends.script.comparison import Comparison
 from autoprec.frontends.script.evaluation import CallWatcher
 from autoprec.frontends.script.link import Link
 from autoprec.frontends.script.losses import Losses
-from autoprec.frontends.script.replayed_pass import ScriptStep
+from autoprec.frontends.script.replayed_pass import ScriptStep, through_fsdp
 from autoprec.frontends.script.sample import Sample
 from autoprec.frontends.script.scoring import Scoring
 from autoprec.frontends.script.warm_up import WarmUp
 from autoprec.step import ranks
-from autoprec.step.scaler import decide_step
+from autoprec.step.rounds import rounds
+from autoprec.step.scaler import Scaler, decide_step
 from autoprec.step.wrappers import has_lazy_weights
 from autoprec.taping.handling import Handling
 from autoprec.taping.provenance import Provenance
@@ -34,7 +35,7 @@ from autoprec.trials.context import fingerprint_of
 from autoprec.trials.course import Course, conditions_of, recipe_for
 from autoprec.trials.plan import Plan
 from autoprec.trials.recorder import RunRecorder
-from autoprec.trials.replayable import StepKind
+from autoprec.trials.replayable import StepKind, backward
 from autoprec.trials.same_step import gradients_of
 from autoprec.trials.unrounded import remember_unrounded
 from autoprec.verdict.limits import LIMITS
@@ -141,7 +142,10 @@ class ScriptTrial(Capture):
         if optimizer not in self._warm_ups:
             self._warm_ups[optimizer] = WarmUp(optimizer, self._method.steps // 3)
         with self.precision.stepping(optimizer), self._warm_ups[optimizer].hurried():
-            if recorder.should_update():
+            self.meet()
+            should_update = recorder.should_update()
+            self.meet()
+            if should_update:
                 comparison.course.before_update()
                 with recorder.update():
                     self.precision.update(update)
@@ -176,11 +180,16 @@ class ScriptTrial(Capture):
             recorder and not recorder.fault and (error is None or isinstance(error, _Finished))
         )
         # Other ranks are waiting in a collective, which NCCL ends after some minutes.
-        can_stay = profile and (profile.ranks == 1 or profile.hardware.kind == "cpu")
+        can_stay = profile and (
+            profile.ranks == 1 or profile.is_sharded or profile.hardware.kind == "cpu"
+        )
         self.link.offer(serves := bool(is_sound and can_stay and self.link.rank == 0))
         if serves:
             self._sample.serve()
         self.link.wait_for_the_end()
+
+    def follow(self) -> NoReturn:
+        self._sample.follow()
 
     def _result(self, error: BaseException | None) -> Run:
         if self._parts is None:
@@ -196,6 +205,8 @@ class ScriptTrial(Capture):
             self._note_so_far(recorder)
             recorder.note_compilation()
             self._note_limits(recorder, watcher, has_ended=error is None)
+            if self.sharding.is_used and not rounds.are_open:
+                return recorder.run.replace(diagnosis=recorder.fault and unexplained(recorder.run))
             if worst := comparison.worst_pass:
                 recorder.last_training_steps = [worst]
             elif not recorder.last_training_steps:
@@ -252,6 +263,10 @@ class ScriptTrial(Capture):
         if not (scaler and scaler.settings.dynamic):
             yield
             return
+        if self.sharding.is_used:
+            yield
+            self._redo_through_fsdp(recorder, scaler)
+            return
         weights = self.models.named_parameters()
         earlier = {name: w.grad.to_dense().clone() for name, w in weights if w.grad is not None}
         yield
@@ -263,6 +278,22 @@ class ScriptTrial(Capture):
             failed = torch.tensor(float(found is None), device=precision.layout.device)
             if not (overflowed := bool(ranks.mean(failed))) and found is not None:
                 precision.set_gradients(found, earlier)
+                recorder.settles_scale()
+
+    def _redo_through_fsdp(self, recorder: RunRecorder, scaler: Scaler) -> None:
+        """All the step's passes, since FSDP may have held their gradients back until now."""
+        precision = self.precision
+        overflowed = precision.overflowed() and all(one.step.is_loss for one in self._pending)
+        while overflowed and ranks.is_distributed():
+            recorder.record_skip(decide_step(scaler, math.inf, None))
+            precision.clear()
+            overflowed = False
+            with through_fsdp(self):
+                for step, _, site, *_ in self._pending:
+                    loss = step.forward(step.prepare())
+                    precision.backward_from(site, loss, partial(backward, step))
+                    overflowed |= precision.overflowed()
+            if not overflowed:
                 recorder.settles_scale()
 
     def _soaks_longer(self, course: Course) -> bool:

@@ -15,6 +15,7 @@ from autoprec.step.precision import Precision
 from autoprec.step.scaler import Scaler
 from autoprec.taping.graph import leaves_of
 from autoprec.torch_compat import targets
+from autoprec.torch_compat.fsdp import units
 from autoprec.torch_compat.patching import Arguments, Function, Patches
 
 _TOGETHER = nullcontext()
@@ -38,6 +39,7 @@ class LoneWork:
         if self._is_lone.get(site := calling_line(), True):
             leaves = leaves_of(loss)  # reentrant checkpointing hides its weights
             is_other = not leaves.isdisjoint(self._models.stepped())
+            is_other |= bool(units) and not any(unit.awaited for unit in units)
             self._is_lone[site] = is_other and not self._models.are_replicated(leaves)
         return self._alone() if self._is_lone[site] else _TOGETHER
 

@@ -1,6 +1,5 @@
 """For an estimate: noting how a script spreads its job over GPUs, without spreading it."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +36,7 @@ class WholeJob:
 
     def spread(self, models: nn.Module, unsharded: Spread) -> Spread:
         gpus = ranks.count()
-        per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", gpus))
+        per_machine = ranks.count_on_this_machine()
         spread = unsharded.replace(gpus=gpus, gpus_per_machine=per_machine, **self._facts)
         if not self._units:
             return spread

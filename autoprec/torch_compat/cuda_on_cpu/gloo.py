@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from autoprec.torch_compat.patching import Function, Patches
+from autoprec.torch_compat.patching import Arguments, Function, Patches
 
 
 def use_gloo(patches: Patches) -> None:
     if not torch.distributed.is_available():
         return
     patches.wrap("torch.distributed:init_process_group", _with_gloo)
+    patches.before("torch.distributed.device_mesh:DeviceMesh.__init__", _on_the_cpu)
     patches.wrap("torch.distributed:barrier", _without_devices)
     patches.wrap("torch.nn.parallel:DistributedDataParallel.__init__", _on_no_device)
     # It refuses CPU tensors, so each rank keeps to its own batch's statistics.
@@ -18,6 +19,10 @@ def use_gloo(patches: Patches) -> None:
     patches.set(
         "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle", lambda *_: None
     )
+
+
+def _on_the_cpu(arguments: Arguments) -> None:
+    arguments["device_type"] = "cpu"
 
 
 def _with_gloo(original: Function) -> Function:
