@@ -191,7 +191,10 @@ def show(baseline: Path | None, framework: str, as_json: bool) -> int:
     saved = load_baseline(baseline)
     saved = saved.replace(script=saved.script and saved.script.hidden())
     today = next((row.precision for row in saved.candidates if row.today), None)
-    code = snippet(saved.recipe, framework, from_script=saved.script is not None, today=today)
+    from_script = saved.script is not None
+    code = snippet(
+        saved.recipe, framework, from_script=from_script, today=today, sharded=saved.sharded
+    )
     if as_json:
         return _print({"status": "ok", **saved.to_dict(), "code": code})
     source = saved.source(baseline_path(baseline))

@@ -19,7 +19,7 @@ _HOPELESS_SPEEDUP = {"accelerated": 0.33, "unaccelerated": 0.8, "unavailable": 0
 
 def estimated(executor: Executor, recipe: Recipe, fp32: Recipe | None, target: str) -> Performance:
     counts = counts_of(executor, recipe)
-    against = counts if fp32 == recipe else fp32 and counts_of(executor, fp32)
+    against = counts if fp32 == recipe else counts_of(executor, fp32) if fp32 else None
     return next(costed([counts], against, find_gpu(target)))
 
 

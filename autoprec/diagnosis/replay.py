@@ -25,7 +25,7 @@ from autoprec.tensors.ops import sample_of
 from autoprec.torch_compat import bulk
 from autoprec.torch_compat.internals import without_instruments
 from autoprec.tracing.tracer import SAMPLE_SIZE, Op, Tracer
-from autoprec.trials.model_state import ModelState, disturb
+from autoprec.trials.model_state import ModelState, disturb, names_of_weights
 from autoprec.trials.replayable import ReplayableStep, StepKind, module_that_raised, strict_fp32
 from autoprec.trials.sensitivity import weights_outside
 from autoprec.trials.unrounded import unrounded
@@ -87,7 +87,7 @@ def replay(
         if disturbance:
             disturbed = weights_outside(model, spared)
             disturb((w for w in model.parameters() if w in disturbed), disturbance, seed=0)
-        batch, names = step.prepare(), {w: name for name, w in model.named_parameters()}
+        batch, names = step.prepare(), names_of_weights(model)
 
         def read(weight: Tensor, gradient: Tensor) -> None:
             with without_instruments():
@@ -108,8 +108,9 @@ def replay(
                         gradients_to(read),
                     ):
                         (loss.float() * trace.scale).backward()
-            for weight in (w for w in names if w.grad is not None):
-                read(weight, weight.grad)
+            for weight in names:
+                if weight.grad is not None:
+                    read(weight, weight.grad)
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 if tensor.layout == torch.strided and (op := tracer.producer(tensor)):
                     while op.source is None and op.inputs:  # a half copy has been written back

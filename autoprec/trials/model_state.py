@@ -86,6 +86,10 @@ def _disturbed(share: float, key: int, values: Tensor) -> Tensor:
     return scrambled.float().mul_(share / _PATTERNS).add_(1).mul_(values)
 
 
+def names_of_weights(model: nn.Module) -> dict[Tensor, str]:
+    return {weight: name for name, weight in model.named_parameters()}
+
+
 def is_matrix(tensor: Tensor) -> bool:
     """As opposed to a gain, a bias or a scalar, however it is shaped for broadcasting."""
     return sum(length > 1 for length in tensor.shape) > 1

@@ -21,7 +21,7 @@ from autoprec.step.precision import Precision
 from autoprec.tensors.ops import folded
 from autoprec.torch_compat import bulk
 from autoprec.torch_compat.dtensors import is_sharded
-from autoprec.trials.model_state import ModelState, disturb, is_matrix
+from autoprec.trials.model_state import ModelState, disturb, is_matrix, names_of_weights
 from autoprec.trials.replayable import ReplayableStep, StepKind, backward, strict_fp32
 from autoprec.trials.sensitivity import sensitive_modules, weights_outside
 from autoprec.trials.unrounded import unrounded
@@ -199,7 +199,7 @@ def gradients_of(
     With `saves_memory`, each leaves the device as soon as it is complete. A sharded weight's always
     does, and is `folded`.
     """
-    names = {weight: name for name, weight in step.precision.model.named_parameters()}
+    names = names_of_weights(step.precision.model)
     found = Gradients()
 
     def add(weight: Tensor, gradient: Tensor) -> None:
@@ -260,7 +260,7 @@ def _sizes(true: Gradients, norms: dict[str, float], floors: dict[str, float]) -
 def _floors(precision: Precision, true: Gradients) -> dict[str, float]:
     """The norm under which a gradient hardly moves its weights, in fp32 either."""
     updater = precision.updater
-    names = {weight: name for name, weight in precision.model.named_parameters()}
+    names = names_of_weights(precision.model)
     floors = dict.fromkeys(true, 0.0)
     for optimizer, group in ((o, g) for o in updater.optimizers for g in o.param_groups):
         members = {names[p]: p.numel() for p in group["params"] if names.get(p) in true}

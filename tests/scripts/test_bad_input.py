@@ -58,7 +58,7 @@ FSDP = "torch.distributed.fsdp.FullyShardedDataParallel(model)"
         (BY_HAND, "updates its weights with no optimizer"),
         ("model(batch()[0]).sum().backward()", "no optimizer's step.. followed 1 call of"),
         (LATE_FAILURE, r"(?s)train.py:\d+: the script raised FileNotFoundError.*\| step 8"),
-        (f"import torch.distributed.fsdp\n{FSDP}", "FSDP is not supported"),
+        (f"import torch.distributed.fsdp\n{FSDP}", "FSDP1 is not supported"),
         ("torch.vmap(model)(batch()[0])", r"train.py:\d+: a model is called inside a torch.func"),
     ],
     ids=["fails", "never trains", "no optimizer", "no step", "fails later", "FSDP", "vmap"],

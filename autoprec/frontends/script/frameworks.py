@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from autoprec.core.errors import AutoprecError
@@ -43,7 +44,10 @@ def accept_any_layout_in_safetensors(patches: Patches) -> None:
 
 
 def let_accelerate_shard_on_cpus(patches: Patches) -> None:
-    """Given CPUs, it would use DDP in silence, and so try out another job than the GPUs'."""
+    """Given CPUs, its ranks would each train alone, which is another job than the GPUs'."""
+
+    def join_the_others(arguments: Arguments) -> None:
+        arguments["cpu"] |= not torch.accelerator.is_available()
 
     def wrap(stock: Function) -> Function:
         def __init__(state: Any, *args: Any, **kwargs: Any) -> None:
@@ -55,6 +59,7 @@ def let_accelerate_shard_on_cpus(patches: Patches) -> None:
 
         return __init__
 
+    patches.before("accelerate.state:PartialState._prepare_backend", join_the_others)
     patches.wrap("accelerate.state:AcceleratorState.__init__", wrap)
 
 

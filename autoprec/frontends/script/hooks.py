@@ -46,7 +46,7 @@ from autoprec.step.own_form import scope
 from autoprec.step.updater import Updater, needs_closure
 from autoprec.taping.graph import as_one_loss
 from autoprec.taping.handling import Handling
-from autoprec.torch_compat import targets
+from autoprec.torch_compat import bulk, targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
 from autoprec.torch_compat.fsdp import units
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
@@ -331,6 +331,14 @@ class Hooks:
             stack.callback(setattr, scope, "left_alone", False)
             yield
 
+    def _is_idle(self, optimizer: Optimizer) -> bool:
+        """Also where a distributed checkpoint has it set up its state, on gradients of zero."""
+        groups = optimizer.param_groups
+        gradients = (w.grad for group in groups for w in group["params"] if w.grad is not None)
+        if optimizer.state or self.precision.passes or any(group.get("lr", 1) for group in groups):
+            return next(gradients, None) is None
+        return not bulk.total_norm(gradients)
+
     def _widen_idle_weights(self, optimizer: Optimizer) -> None:
         if self.models.note_gradients(optimizer) and self.precision.recipe.precision.half_weights:
             self.install_recipe()
@@ -434,8 +442,7 @@ class Hooks:
 
             self._stepping = True
             try:
-                weights = (w for group in optimizer.param_groups for w in group["params"])
-                if all(weight.grad is None for weight in weights):
+                if self._is_idle(optimizer):
                     update()
                     return result
                 with self.hook():

@@ -27,7 +27,8 @@ from autoprec.torch_compat.fsdp import Policy, units
 class ShardedLayout(ScriptLayout):
     def __init__(self, recipe: Recipe, model: Models) -> None:
         super().__init__(recipe, model)
-        weights = [w for w in model.parameters() if is_sharded(w) and w.dtype in TRAINING_FLOATS]
+        shards = filter(is_sharded, model.parameters())
+        weights: list[Tensor] = [weight for weight in shards if weight.dtype in TRAINING_FLOATS]
         in_half = self._covered.intersection(weights if self.mode.half else ())
         in_half -= self._spared | weights_of(model, BATCH_NORMS)  # as their statistics
         self._in_half = self._in_half | in_half

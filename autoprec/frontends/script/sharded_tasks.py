@@ -71,7 +71,7 @@ def _in_one_piece(models: Models) -> Iterator[dict[Tensor, Tensor]]:
         mode = placeholders_in_use()
         assert mode
         mode.real_step_bytes = math.inf
-        shards = filter(is_sharded, models.parameters())
+        shards: Iterator[Tensor] = filter(is_sharded, models.parameters())
         wholes = {w: mode.weight_like(w, partial(rounds.whole, w)) for w in shards}
         for slots in map(weight_slots, models.modules()):
             patches.callback(slots.update, dict(slots))

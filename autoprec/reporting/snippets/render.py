@@ -17,7 +17,12 @@ FRAMEWORKS = ("torch", "lightning", "transformers", "accelerate", "fastai")
 
 
 def snippet(
-    recipe: Recipe, framework: str, *, from_script: bool = False, today: Mode | None = None
+    recipe: Recipe,
+    framework: str,
+    *,
+    from_script: bool = False,
+    today: Mode | None = None,
+    sharded: bool = False,
 ) -> str:
     """Python source that trains under the recipe. Its comments name what it cannot express.
 
@@ -31,6 +36,8 @@ def snippet(
         )
     template = "switch" if _switch_suffices(recipe, framework, today) else framework
     needs = _needs(recipe, from_script) | {"framework": framework, "today": today}
+    if sharded:
+        template, needs["left_out"] = "fsdp", recipe.twin.differences(Recipe())
     code = _environment().get_template(f"{template}.py.jinja").render(needs)
     if left_out := [k for k in recipe.differences(Recipe()) if k not in _knobs_in_templates()]:
         code = f"# This code leaves out {', '.join(left_out)}, which autoprec.apply sets.\n{code}"
