@@ -74,6 +74,7 @@ class Frameworks:
         """With `emulated`, a framework that is asked for a GPU gets the CPU."""
         self._note, self._refuse, self._emulated = note, refuse, emulated
         self._asked_of_accelerate: str | None = None
+        self._asked_of_trainer: str | None = None
 
     def install(self, patches: Patches) -> None:
         for module, name in _LIGHTNING_CONNECTORS.items():
@@ -120,8 +121,8 @@ class Frameworks:
         if plugin := arguments["fsdp_plugin"]:
             if getattr(plugin, "fsdp_version", 1) != 2:
                 self._refuse_sharding("fsdp")
-            if self._asked_of_accelerate in ("bf16", "fp16"):  # as the script's own policy
-                plugin.set_mixed_precision(self._asked_of_accelerate)
+            if (half := self._asked_of_trainer or self._asked_of_accelerate) in ("bf16", "fp16"):
+                plugin.set_mixed_precision(half)  # as the script's own policy
 
     def _as_asked(self, stock: property) -> property:
         """A script chooses its frozen weights' dtype by it. Only Accelerate is to see "no"."""
@@ -147,6 +148,7 @@ class Frameworks:
                 if getattr(settings, name):
                     self._note_name(name)
             asked = settings.fp16, settings.bf16
+            self._asked_of_trainer = "fp16" if settings.fp16 else "bf16" if settings.bf16 else None
             settings.fp16 = settings.bf16 = settings.fp16_full_eval = settings.bf16_full_eval = (
                 False
             )
