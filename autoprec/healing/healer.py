@@ -60,6 +60,8 @@ class Healer:
         self._guard = precision.guard
         self._guard.listener = self
         self.is_auditing = precision.recipe.precision is not Mode.FP32
+        self.is_quiet = False
+        """Nothing is to be done in this step, unless it goes wrong."""
         self.recording: Recording | None = None
         self.skips, self._budget, self._signs = Skips(), Budget(), Signs()
         self._auditor, self._repairs = Auditor(loop, self._budget), 0
@@ -77,13 +79,13 @@ class Healer:
 
     def ask(self) -> None:
         """For an audit of the pass in progress, or of the next."""
-        self._round = self._round or _Round()
+        self._round, self.is_quiet = self._round or _Round(), False
         self._round.audited.clear()
 
     def alert(self) -> None:
         """Tape the next steps, so that one which fails can be audited."""
         if not self._loop.precision.holds_scale:
-            self._alert_until = self._budget.steps + _ALERT_STEPS
+            self._alert_until, self.is_quiet = self._budget.steps + _ALERT_STEPS, False
 
     def note_batch(self, kind: Hashable, tensors: Sequence[Tensor]) -> None:
         if self._signs.is_new(kind, tensors):
@@ -144,6 +146,11 @@ class Healer:
         self._shared += (shared := ranks.gathered(news))
         return any(one.drops_step for one in shared)
 
+    def hear_of_a_clean_step(self, loss: float, optimizer: object) -> None:
+        """While it `is_quiet`, in place of the guard's news and of `updating`."""
+        self.hear(loss, is_skipped=False, has_news=False)
+        self._between_steps(optimizer)
+
     def on_sign(self) -> None:
         if self.is_auditing and not self._round and self._budget.take_spare():
             self._own_news().wants_audit = True
@@ -175,7 +182,7 @@ class Healer:
         return self.is_auditing and bool(self._round or self._budget.steps < self._alert_until)
 
     def _own_news(self) -> _News:
-        self._news = self._news or _News()
+        self._news, self.is_quiet = self._news or _News(), False
         return self._news
 
     def _after_pass(self, step: TapedStep) -> None:
@@ -273,6 +280,8 @@ class Healer:
             self.stop_recording()
         elif self._tapes_early:
             self.start_recording()
+        is_busy = self._round or self._news or self.recording or self._signs.is_glancing
+        self.is_quiet = not (is_busy or budget.steps < self._alert_until)
 
     def _follow_round(self, found: _Round, optimizer: object) -> None:
         found.steps += 1

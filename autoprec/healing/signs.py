@@ -49,6 +49,10 @@ class Signs:
         self._left: dict[int, tuple[int, float]] = {}
         self._was_audited = True
 
+    @property
+    def is_glancing(self) -> bool:
+        return self._inputs is not None
+
     def reset(self) -> None:
         """An audit has passed, or has led to a repair."""
         self._lowest_loss, self._was_audited = math.inf, True

@@ -177,6 +177,12 @@ class StepGuard:
                 self._report(fault, step, scale)
         return is_accepted
 
+    def note_clean_step(self) -> None:
+        """In place of `accepts`, where no spike is looked for and the caller tells the listener."""
+        if self.comeback:
+            self.comeback.record(overflowed=False)
+        self._end_step()
+
     def hear_later(self, read: Callable[[], list[float]]) -> None:
         """The device has decided. `read` gives the overflow, the loss, and any rank's news."""
         self._unheard = read, self._end_step()

@@ -75,6 +75,7 @@ class Layout:
         self.mode = recipe.precision
         self.model = model
         self.autocasts = self.mode.autocasts or (self.keeps_inputs_whole and self.mode.half_weights)
+        self.computes_in_half = self.mode.half is not None
         self.caches = recipe.autocast_cache
         self.compute_dtype: torch.dtype = getattr(torch, self.mode.compute.dtype)
         self.storage_dtype: torch.dtype = getattr(torch, self.mode.weights.dtype)

@@ -25,6 +25,9 @@ from autoprec.torch_compat.internals import version_of
 
 _GRADIENT = attrgetter("grad")
 
+Times = Callable[[float], Any]
+"""Makes the backward pass of a loss, times this factor."""
+
 
 class Reading(NamedTuple):
     """The step in progress, as read back from the device."""
@@ -117,20 +120,22 @@ class Precision:
         if self.guard:
             self.guard.step = state.get("guard_step") or self.updater.updates + 1
 
-    def backpropagate(
-        self, loss: Tensor, backward: Callable[[Tensor], Any], others: Sequence[Tensor] = ()
-    ) -> None:
-        """Scale the loss for `backward`, and unscale the weights' gradients and these `others`'."""
+    def backpropagate(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
+        """Scale the loss for `backward`, and unscale the weights' gradients."""
+        self._backpropagate(loss, scaling(loss, backward), ())
+
+    def _backpropagate(self, loss: Tensor, times: Times, others: Sequence[Tensor]) -> None:
+        """These `others` get a gradient too."""
         self._losses.append(loss.detach().reshape(()) if loss.ndim else loss.detach())
         if self.guard:
             self.guard.remember_loss(self._losses[-1])
-        scale, factor = self.loss_scale, self.loss_scale / self.accumulate
+        scale = self.loss_scale
         leaves = [*self._all_leaves(), *others, *retained()] if self.scaler else []
         if earlier := _gradients(leaves):
             with torch.no_grad():
                 bulk.multiply_(earlier, scale)
         with self.layout.backward_pass(), scaled_by(scale):
-            backward(loss if factor == 1 else loss.float() * factor)
+            times(scale / self.accumulate)
         gradients = _gradients(leaves)
         self._overflows = bulk.unscale_(gradients, scale) if gradients else []
         self._unscaled = _editions(gradients) if gradients else None
@@ -203,14 +208,15 @@ class Precision:
         found = [] if is_checked else bulk.non_finite(self.updater.gradients())
         return self._glance_at([*self._overflows, *found], shared=True)
 
-    def update(self, step: Callable[[], Any] | None = None, unless: Tensor | None = None) -> None:
+    def update(self, step: Callable[[], Any] | None = None, unless: Tensor | None = None) -> Any:
         """Clip and step, whatever the gradients hold. `step` stands for the optimizer's."""
         self.layout.drop_copies()
         if self.recipe.clip_norm is not None:
             shrink = self.recipe.clip_norm / (self.gradient_norm() + 1e-6)
             bulk.multiply_(self.updater.gradients(), shrink.clamp(max=1.0))
-        self.updater.step(step, unless)
+        result = self.updater.step(step, unless)
         torch.clear_autocast_cache()  # the caller may still be inside `autocast`
+        return result
 
     def clear(self) -> None:
         """Forget the step in progress."""
@@ -243,8 +249,7 @@ class Precision:
 
     def _all_leaves(self) -> list[Tensor]:
         """The model's weights, and any other that an optimizer steps."""
-        sizes = [len(group["params"]) for group in self.updater.groups]
-        if self._leaves[0] != sizes:
+        if self._leaves[0] != (sizes := self.updater.sizes):
             self._leaves = sizes, list(dict.fromkeys([*self._weights, *self.updater.parameters]))
         return self._leaves[1]
 
@@ -307,6 +312,10 @@ class Precision:
             return self.guard.accepts(outcome, reading.loss, scale, suspect_buffers)
         # With nothing to decide, there is no need to wait for the device.
         return self.scaler is None or self.outcome(heed_loss=False) is StepOutcome.UPDATE
+
+
+def scaling(loss: Tensor, backward: Callable[[Tensor], Any]) -> Times:
+    return lambda factor: backward(loss if factor == 1 else loss.float() * factor)
 
 
 def _gradients(leaves: Iterable[Tensor]) -> list[Tensor]:

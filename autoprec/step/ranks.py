@@ -8,6 +8,8 @@ from torch import Tensor, distributed
 
 Value = TypeVar("Value")
 
+_has_a_group = distributed.is_initialized if distributed.is_available() else bool
+
 state = SimpleNamespace(are_uneven=False, is_alone=False)
 """Uneven ranks share only DDP's gradients. A rank that works alone shares nothing."""
 
@@ -17,7 +19,7 @@ def is_distributed() -> bool:
 
 
 def must_agree() -> bool:
-    return is_distributed() and not state.are_uneven
+    return _has_a_group() and not (state.is_alone or state.are_uneven)
 
 
 def rank() -> int:
@@ -56,7 +58,3 @@ def gathered(value: Value) -> list[Value]:
 def lowest(values: Tensor) -> Tensor:
     distributed.all_reduce(values, distributed.ReduceOp.MIN)
     return values
-
-
-def _has_a_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()

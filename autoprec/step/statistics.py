@@ -1,6 +1,7 @@
 """Keeping a faulty step from a model's running statistics, cheaply enough for every step."""
 
 import math
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from autoprec.step.buffers import is_writable, put_back
 from autoprec.torch_compat import bulk
 from autoprec.torch_compat.internals import buffer_slots, version_of
+
+_FORM = attrgetter("shape", "dtype", "device")
 
 Slots = dict[str, Tensor | None]
 
@@ -73,7 +76,7 @@ class Statistics:
         if list(map(id, present := self._present())) != self._identities:
             now = (buffer for buffer in present if buffer is not None and is_writable(buffer))
             return bulk.non_finite(filter(_is_statistic, now), may_write=False)
-        norms = bulk.non_finite([buffer.data for buffer in self._of_norms])
+        norms = [0 * torch.cat(self._of_norms).sum(dtype=torch.float32)] if self._of_norms else []
         return [*norms, *bulk.non_finite(self._others, may_write=False)] if self._others else norms
 
     def spoiled(self) -> list[str]:
@@ -110,14 +113,14 @@ class Statistics:
         self._buffers, self._copies = [s.buffer for s in self._saved], [s.copy for s in self._saved]
         self._versions = list(map(version_of, self._buffers))
         floats = [saved for saved in self._saved if _is_statistic(saved.buffer)]
-        self._of_norms = [saved.buffer for saved in floats if saved.owner.is_norm]
-        self._others = [saved.buffer for saved in floats if not saved.owner.is_norm]
+        self._of_norms = [s.buffer for s in floats if s.owner.is_norm and s.buffer.ndim == 1]
+        self._others = [s.buffer for s in floats if not (s.owner.is_norm and s.buffer.ndim == 1)]
 
 
 def _outline(buffers: list[Tensor | None]) -> list[object]:
     """What a copy must share with its buffer."""
-    plain = (buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_nested)
-    return [*map(id, buffers), *((one.shape, one.dtype, one.device) for one in plain)]
+    plain = [buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_nested]
+    return [*map(id, buffers), *map(_FORM, plain)]
 
 
 def _is_statistic(buffer: Tensor) -> bool:

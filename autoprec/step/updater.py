@@ -3,7 +3,8 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from autoprec.torch_compat.patching import Patches
 Group = dict[str, Any]
 
 _TAKE_A_FLAG = (Adam, AdamW, SGD)
+_IS_FUSED = methodcaller("get", "fused")
 
 
 def missing_knobs(*optimizers: Optimizer) -> list[str]:
@@ -124,6 +126,12 @@ class Updater:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
+    def sizes(self) -> list[int]:
+        """Of the groups."""
+        alive = filter(None, map(weakref.ref.__call__, self._optimizers))
+        return [len(group["params"]) for optimizer in alive for group in optimizer.param_groups]
+
+    @property
     def parameters(self) -> list[Tensor]:
         return [p for group in self.groups for p in group["params"]]
 
@@ -141,7 +149,7 @@ class Updater:
                 gradients.append(parameter.grad)
         return gradients
 
-    def step(self, call: Callable[[], Any] | None = None, unless: Tensor | None = None) -> None:
+    def step(self, call: Callable[[], Any] | None = None, unless: Tensor | None = None) -> Any:
         """`call` stands for the optimizer's `step`, where a script has given that arguments.
 
         `unless` is 1 or 0, on the device.
@@ -154,25 +162,16 @@ class Updater:
             or recipe.eps is not None
             or recipe.lr_scale != 1
         )
+        result = None
         for optimizer in self.optimizers:
-            is_fused = any(group.get("fused") for group in optimizer.param_groups)
-            with (
-                self._recipe_settings(optimizer)
-                if sets or is_fused or is_warming_up
-                else nullcontext()
-            ):
-                if unless is not None:
-                    _step_unless(unless, optimizer, call or optimizer.step)
-                elif method := self.recipe.small_updates:
-                    step_in_fp32(
-                        optimizer,
-                        call or optimizer.step,
-                        compensated=method == "compensated",
-                        seed=self.updates,
-                    )
-                else:
-                    (call or optimizer.step)()
+            step = call or optimizer.step
+            if sets or is_warming_up or any(map(_IS_FUSED, optimizer.param_groups)):
+                with self._recipe_settings(optimizer):
+                    result = self._step(optimizer, step, unless)
+            else:
+                result = self._step(optimizer, step, unless)
         self.updates += 1
+        return result
 
     def zero_grad(self) -> None:
         for tensor in self.parameters:
@@ -187,6 +186,14 @@ class Updater:
             bulk.copy_(
                 [p for p in dict.fromkeys(self.parameters) if p in self._layout.masters], saved
             )
+
+    def _step(self, optimizer: Optimizer, step: Callable[[], Any], unless: Tensor | None) -> Any:
+        if unless is not None:
+            return _step_unless(unless, optimizer, step)
+        if method := self.recipe.small_updates:
+            compensated = method == "compensated"
+            return step_in_fp32(optimizer, step, compensated=compensated, seed=self.updates)
+        return step()
 
     @contextmanager
     def _recipe_settings(self, optimizer: Optimizer) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"}
 )
 _FEW = 8
+_IS_CPU, _ITEM = attrgetter("is_cpu"), methodcaller("item")
 _FOLDED_SIDE = 127  # a prime, so that no column of a weight lands in one place
 _FOLDS_AT_ONCE = 256
 
@@ -65,9 +67,9 @@ def read_all(scalars: list[Tensor]) -> list[float]:
     """The values of many scalar tensors, with one synchronisation."""
     if not scalars:
         return []
+    if len(scalars) <= _FEW and all(map(_IS_CPU, scalars)) and not is_observed():
+        return list(map(float, map(_ITEM, scalars)))
     device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
-    if device is None and len(scalars) <= _FEW and not is_observed():
-        return [float(scalar.item()) for scalar in scalars]
     with torch.no_grad(), without_any_autocast():
         return torch.stack([scalar.to(device) for scalar in scalars]).float().tolist()
 

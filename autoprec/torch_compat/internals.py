@@ -115,6 +115,12 @@ def is_transforming() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
+def is_captured_or_traced() -> bool:
+    """By a CUDA graph, TorchScript or `torch.func`."""
+    is_captured = torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+    return is_captured or is_jit_tracing() or is_transforming()
+
+
 def is_in_a_custom_function() -> bool:
     """Such as reentrant checkpointing, which turns gradients off for a call that trains."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

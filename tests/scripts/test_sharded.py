@@ -292,3 +292,50 @@ def test_what_is_not_supported_is_refused_before_training(
     done = run({"precision": precision}, [sys.executable, "train.py"], status=2, env=alone)
     assert complaint in done.stderr
     assert not reports(done.stdout)
+
+
+LLAMA = """
+import json, os, torch.distributed as dist
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from transformers import LlamaConfig, LlamaForCausalLM
+
+store = dist.FileStore("store", 2)
+dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+plugin = FullyShardedDataParallelPlugin(
+    fsdp_version=2, auto_wrap_policy="transformer_based_wrap", activation_checkpointing=True
+)
+accelerator = Accelerator(mixed_precision="bf16", fsdp_plugin=plugin)
+sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=2, use_cache=False, **sizes))
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 3e-3))
+first = 15 if "--resume" in sys.argv else 0
+if first:
+    accelerator.load_state("saved")
+for step in range(first, 30):
+    if step == 15 and not first:
+        accelerator.save_state("saved")
+    tokens = (torch.randint(32, (8, 1)) + torch.arange(12)) % 32
+    loss = model(input_ids=tokens, labels=tokens).loss
+    accelerator.backward(loss)
+    optimizer.step()
+    optimizer.zero_grad()
+kind = type(next(model.parameters())).__name__
+print(json.dumps({"rank": dist.get_rank(), "loss": loss.item(), "kind": kind}) + "\\n", end="")
+"""
+
+
+@pytest.mark.slow
+def test_a_llama_under_accelerate_is_tuned_checked_run_and_resumed(
+    script, tune, command, run, project
+):
+    script(LLAMA, set_up="")
+    result = tune(launcher(2), "bf16-mixed", steps=20, out="out")
+    assert result.status == "recommended"
+    assert command("check", "out").returncode == 0
+    whole = reports(run(result, launcher(2)).stdout)
+    forget_the_meeting(project)
+    resumed = run(result, [*launcher(2), "--resume"])
+    assert "training in bf16-mixed" in resumed.stderr
+    assert reports(resumed.stdout) == whole
+    assert whole[0]["kind"] == "DTensor"
+    assert list(project.glob("saved/*/*.distcp"))

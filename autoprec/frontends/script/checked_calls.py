@@ -1,6 +1,7 @@
 """A script must not meet a NaN, or an exception, that fp32 would have spared it."""
 
 import math
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -149,7 +150,7 @@ def _is_accident(error: Exception) -> bool:
 
 
 def _versions(tensors: list[Tensor]) -> int:
-    return sum(version_of(tensor) for tensor in tensors if not tensor.is_inference())
+    return sum(map(version_of, filterfalse(Tensor.is_inference, tensors)))
 
 
 def _total(returned: Any) -> float:

@@ -76,6 +76,11 @@ class Calls:
         # The first step cannot wait to be sure: it might not fit in fp32.
         return is_listed or (not self.updates and self._may_be_edited(call))
 
+    def note_batch(self, call: Call, arguments: list[Any]) -> None:
+        """Of a call that is known to be compared."""
+        if call.training:
+            self._repeats_a_batch(call, arguments, is_listed=True)
+
     def watch(self, call: Call, returned: Any) -> None:
         """See whether `backward` reaches a call that is not on the list."""
         if (
@@ -105,7 +110,7 @@ class Calls:
         """
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         latest = self._batches.get(call.module)
-        held = [reference() for reference in latest.tensors] if latest else []
+        held = map(weakref.ref.__call__, latest.tensors if latest else ())
         is_same = list(map(id, held)) == list(map(id, tensors))
         if latest and is_same:
             latest.is_batch &= not is_listed or latest.update == self.updates

@@ -19,6 +19,7 @@ from autoprec.frontends.script.checked_calls import CheckedCalls
 from autoprec.frontends.script.hooks import Backward
 from autoprec.frontends.script.real_run import RealRun
 from autoprec.frontends.script.replayed_pass import ScriptStep, set_aside
+from autoprec.frontends.script.routine import Routine
 from autoprec.healing.healer import Healer
 from autoprec.healing.telling import tell
 from autoprec.jobs.environment import RUN
@@ -33,7 +34,7 @@ from autoprec.taping.handling import Handling
 from autoprec.taping.tape import Tape
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.internals import is_jit_tracing, is_transforming
-from autoprec.torch_compat.patching import Patches
+from autoprec.torch_compat.patching import Function, Patches
 from autoprec.trials.replayable import StepKind
 from autoprec.trials.taped_step import frozen_weights
 
@@ -54,6 +55,7 @@ class HealedRun(RealRun):
         self.healer = Healer(self, rewinds=settings.rewind)
         self.calls.on_uncompared = self._try_next_time
         self._checked = CheckedCalls(self, self, self.healer)
+        self._routine = Routine(self, self.healer, self._checked)
         self._ever_reduced: set[int] = set()
         self._has_saved = False
 
@@ -69,6 +71,7 @@ class HealedRun(RealRun):
             tensors = tensors_in((args, kwargs) if kwargs else args)
             healer.note_batch(call, tensors)
             healer.start_recording()
+            self._routine.note_call(module, tensors, how)
             run = partial(self._checked.call, module, args, kwargs, how, tensors)
         return healer.recording.call(module, args, kwargs, how, run) if healer.recording else run()
 
@@ -91,10 +94,12 @@ class HealedRun(RealRun):
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> None:
         with self.healer.updating(optimizer):
             super().step(optimizer, update)
+        self._routine.note_step(optimizer)
         if self.healer.recording:  # what it has read since the pass, it has read too late
             self.healer.recording.tape.reads_values = False
 
     def install_recipe(self) -> None:
+        self._routine.forget()
         recording = self.healer.recording
         with recording.tape.paused() if recording else nullcontext():
             super().install_recipe()
@@ -107,10 +112,12 @@ class HealedRun(RealRun):
 
     def give_up(self, reason: str) -> None:
         self.healer.is_auditing = False
+        self._routine.forget()
         super().give_up(reason)
 
     def fall_back(self) -> None:
         self.healer.is_auditing = False
+        self._routine.forget()
         super().fall_back()
 
     def new_tape(self, patches: Patches | None = None) -> Tape:
@@ -151,6 +158,17 @@ class HealedRun(RealRun):
         if is_untold := bool(healer.skips.stalled_steps) and not healer.skips.is_hopeless:
             tell(f"error: {healer.skips.complaint()}")
         return not is_untold
+
+    def _hooked_call(self) -> Function:
+        call = super()._hooked_call()
+        self.from_the_script = self._routine.before_call(self.from_the_script)
+        return call
+
+    def _hooked_backward(self, stock: Function) -> Function:
+        return self._routine.before_backward(stock, super()._hooked_backward(stock))
+
+    def _hooked_step(self, stock: Function) -> Function:
+        return self._routine.before_step(stock, super()._hooked_step(stock))
 
     def _try_next_time(self, call: Call, line: str | None) -> None:
         """Its first reduced pass is audited, as any of a new kind is, before the update."""

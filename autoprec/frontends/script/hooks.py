@@ -43,6 +43,7 @@ from autoprec.recipes.recipe import Recipe
 from autoprec.step.forwards import reduce_without_wrappers
 from autoprec.step.guard import Guard
 from autoprec.step.own_form import scope
+from autoprec.step.precision import scaling
 from autoprec.step.updater import Updater, needs_closure
 from autoprec.taping.graph import as_one_loss
 from autoprec.taping.handling import Handling
@@ -112,7 +113,7 @@ class Hooks:
         self._refusing = _Refusing(self.refuse)
         self._in_backward = False
         self._recomputation: ExitStack | None = None
-        self._stepping = False
+        self.is_stepping = False
 
     def install(self) -> None:
         patches = self.patches
@@ -157,7 +158,8 @@ class Hooks:
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
         if self.models.has_optimizer:
-            self.precision.backward_from(self.precision.scaler and calling_line(), loss, backward)
+            site = self.precision.scaler and calling_line()
+            self.precision.backward_from(site, loss, scaling(loss, backward))
         else:  # nothing could skip an update, so nothing has been reduced
             backward(loss)
 
@@ -244,7 +246,7 @@ class Hooks:
             returned = self.call(module, args, kwargs, how)
             if how.call and not (self.reduces_all or self.own.autocast.protects):
                 self.calls.watch(how.call, returned)
-        if not how.left_alone and self._may_leak:
+        if not how.left_alone and self.may_leak:
             self.leaks.after_reduced_call(self.models)
         return returned
 
@@ -265,9 +267,15 @@ class Hooks:
         return self.borrowed or self.precision.layout
 
     @property
-    def _may_leak(self) -> bool:
+    def may_leak(self) -> bool:
         layout = self.precision.layout
-        return bool(layout.mode.half) and not (self.own.has_half or layout.has_half_base)
+        return layout.computes_in_half and not (self.own.has_half or layout.has_half_base)
+
+    @property
+    def is_between_calls(self) -> bool:
+        """The script itself is running, and has made no optimizer since its last call."""
+        is_inside = self._nesting.in_a_model or self._in_backward or self.is_stepping
+        return not (is_inside or self.replaying or self.models.has_new_optimizer)
 
     def _first_weight(self, module: nn.Module) -> Tensor | None:
         """Looking for it again on each call would take as long as a small layer does."""
@@ -343,7 +351,7 @@ class Hooks:
         if self.models.note_gradients(optimizer) and self.precision.recipe.precision.half_weights:
             self.install_recipe()
 
-    def _after_update(self) -> None:
+    def after_update(self) -> None:
         self.calls.updates += 1
         self.weight_reads.weights_have_moved()
         while self._left_alone:
@@ -373,10 +381,12 @@ class Hooks:
         with self._refusing, self.own_work():
             yield
 
-    def _differentiate(self, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def differentiate(self, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._in_backward = True
         try:
-            with self._layout.differentiating():
+            if (context := self._layout.differentiating()) is None:
+                return stock(*args, **kwargs)
+            with context:
                 return stock(*args, **kwargs)
         finally:
             recomputation, self._recomputation, self._in_backward = self._recomputation, None, False
@@ -390,7 +400,7 @@ class Hooks:
         def grad(*args: Any, **kwargs: Any) -> Any:
             if self._is_in_a_model():
                 return stock(*args, **kwargs)
-            return self._differentiate(stock, *args, **kwargs)
+            return self.differentiate(stock, *args, **kwargs)
 
         return grad
 
@@ -402,7 +412,7 @@ class Hooks:
                 return
 
             def run(loss: Any, weights: Any = None) -> None:
-                self._differentiate(stock, loss, weights, *args, **kwargs)
+                self.differentiate(stock, loss, weights, *args, **kwargs)
 
             if self.replaying or (loss := as_one_loss(tensors, grad_tensors)) is None:
                 run(tensors, grad_tensors)
@@ -419,7 +429,7 @@ class Hooks:
         @wraps(stock)
         @never_compiled
         def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            if self._stepping or self.replaying:  # one optimizer may wrap another
+            if self.is_stepping or self.replaying:  # one optimizer may wrap another
                 return stock(optimizer, *args, **kwargs)
             if self._in_backward:
                 with self._refusing:
@@ -440,7 +450,7 @@ class Hooks:
                 nonlocal result
                 result = stock(optimizer, *args, **kwargs)
 
-            self._stepping = True
+            self.is_stepping = True
             try:
                 if self._is_idle(optimizer):
                     update()
@@ -452,9 +462,9 @@ class Hooks:
                         self._widen_idle_weights(optimizer)
                     with self._lone_work.step(optimizer):
                         self.step(optimizer, update)
-                self._after_update()
+                self.after_update()
             finally:
-                self._stepping = False
+                self.is_stepping = False
             return result
 
         return step

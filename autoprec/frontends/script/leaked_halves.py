@@ -44,7 +44,8 @@ class LeakedHalves(PausableMode):
             self._deliberate.setdefault(module, _holding_halves(module))
         self._calls = 0
 
-    def after_reduced_call(self, model: nn.Module) -> None:
+    def after_reduced_call(self, model: nn.Module) -> bool:
+        """Returns whether any half leaks."""
         self._calls, self._may_hold_halves = self._calls + 1, True
         is_due = self._calls <= _FIRST_CALLS or self._calls % _SEARCH_EVERY == 0
         if is_due or (not self._is_entered and self._hooks_seen != next_hook_number()):
@@ -53,9 +54,10 @@ class LeakedHalves(PausableMode):
                 not_a_frame(LeakedHalves.__torch_function__, nor_its_calls=True)
                 self.is_on = self._is_entered = True
                 self.__enter__()  # type: ignore[no-untyped-call]
-        if self._places:
+        if self._is_entered and self._places:
             # A copy of a result that takes a gradient would be outside the graph.
             self._widen(with_gradients=False)
+        return self._is_entered
 
     def before_other_call(self, model: nn.Module) -> None:
         """Such as an evaluation, which meets the state that training has left."""

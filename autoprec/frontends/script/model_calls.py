@@ -20,6 +20,8 @@ from autoprec.tensors.batches import cast_floats, map_tensors, tensors_in
 from autoprec.torch_compat.tf32_switches import tf32_matmuls
 from autoprec.trials.aside import activations_on_host
 
+_NOTHING = nullcontext()
+
 
 class ScriptLayout(Layout):
     """It changes only the weights of modules whose calls are reduced, and rounds nothing else.
@@ -40,7 +42,7 @@ class ScriptLayout(Layout):
         torch.clear_autocast_cache()  # the script's own autocast may have kept it since a call
         if how.left_alone:
             return self._call_as_written(partial(stock, module), module, args, kwargs, how)
-        if kwargs or not all(type(one) is Tensor and one.itemsize != 2 for one in args):
+        if kwargs or len(args) != 1 or type(args[0]) is not Tensor or args[0].itemsize == 2:
             args, kwargs = widened((args, kwargs), keep=self.storage_dtype)
         if self._only_autocasts and not distortions:  # the usual case, in the fewest calls
             with _autocast(self.device.type, self.compute_dtype, self.caches):
@@ -74,9 +76,13 @@ class ScriptLayout(Layout):
         """The context for a reduced call or its backward pass. TF32 is on nowhere else."""
         return tf32_matmuls(allowed=True) if self.mode is Mode.TF32 else nullcontext()
 
-    def differentiating(self) -> AbstractContextManager[object]:
-        """The context for a backward pass."""
-        return self.products()
+    def backward_pass(self) -> AbstractContextManager[object]:
+        """The hooks hand out the copies, call by call."""
+        return _NOTHING
+
+    def differentiating(self) -> AbstractContextManager[object] | None:
+        """The context for a backward pass, if it needs one."""
+        return self.products() if self.mode is Mode.TF32 else None
 
     def _reach(self) -> Reach:
         if self.model.are_untouched:

@@ -128,12 +128,17 @@ class RealRun(Hooks):
                     "no torch optimizer updates these weights, so an update could not be "
                     "skipped. The script trains without the recipe."
                 )
-        elif self.precision.guard:
-            self.precision.guard.remember_batch(list(self._calls))
-            self._calls.clear()
+        else:
+            self.hand_over_calls()
         super().backward(loss, backward)
         if self._steps_in_backward and not self.calls.are_left_alone:
             self.give_up(STEP_IN_BACKWARD)
+
+    def hand_over_calls(self) -> None:
+        """Those of a pass are its batch, should the guard have to save it."""
+        if self.precision.guard:
+            self.precision.guard.remember_batch(list(self._calls))
+            self._calls.clear()
 
     def step_in_backward(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         """Only in the first such pass can the recipe have spoiled a gradient."""

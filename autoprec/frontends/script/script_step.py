@@ -20,7 +20,7 @@ from autoprec.step import ranks
 from autoprec.step.gradient_hooks import follow_hooks, retained
 from autoprec.step.guard import Guard
 from autoprec.step.own_form import open_swaps
-from autoprec.step.precision import Precision
+from autoprec.step.precision import Precision, Times
 from autoprec.step.statistics import Statistics
 from autoprec.step.updater import Updater
 from autoprec.taping.graph import leaves_of
@@ -50,6 +50,8 @@ class ScriptPrecision(Precision):
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._sites_without_strays: set[object] = set()
         self._last_losses: list[Tensor] = []
+        self._must_wait = False
+        """For the device, as the last step had to."""
         self._stepping = self._has_stepped = self._last_overflowed = self._must_forget = False
 
     def give_up(self) -> None:
@@ -89,7 +91,8 @@ class ScriptPrecision(Precision):
         guard.catch_up()
         is_plain = self.heeds_loss and not (self.scaler or self.holds_scale)
         can_wait = is_plain and self._losses and not ranks.state.are_uneven
-        if not (can_wait and self.updater.may_skip_on_device and guard.statistics.are_constant):
+        self._must_wait = not (self.updater.may_skip_on_device and guard.statistics.are_constant)
+        if self._must_wait or not can_wait:
             return super().conclude(step)
         with torch.no_grad():
             overflow = self._total(bulk.non_finite(self.updater.gradients()))
@@ -101,18 +104,37 @@ class ScriptPrecision(Precision):
         self.update(step, unless=is_faulty)
         return True
 
-    def backward_from(self, site: object, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
+    def loss_of_a_clean_step(self) -> float | None:
+        """None unless the step in progress, of the only optimizer, plainly needs no decision."""
+        if not self._losses or self.holds_scale or not (self.scaler or self._must_wait):
+            return None
+        loss, norm, suspect_buffers, _ = self.screen()
+        return None if norm or suspect_buffers or not math.isfinite(loss) else loss
+
+    def update_cleanly(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """What `stepping` and `conclude` come to for such a step."""
+        assert self.guard
+        if self.scaler:
+            self.scaler.record(overflowed=False)
+        self.guard.note_clean_step()
+        together, self.updater = self.updater, self._updaters[optimizer]
+        try:
+            return self.update(step)
+        finally:
+            self._end_stepping(optimizer, together)
+
+    def backward_from(self, site: object, loss: Tensor, times: Times) -> None:
         """`site` is the script's line.
 
         The script may use the gradients before any step, as SAM does. So those that overflow are
         blanked at once, and the step is skipped later.
         """
         if not self.scaler:
-            self.backpropagate(loss, backward)
+            self._backpropagate(loss, times, ())
             return
         unpaid, self._has_stepped = [] if self._has_stepped else self._overflows, False
         strays = self._strays(loss, site)
-        self.backpropagate(loss, backward, strays)
+        self._backpropagate(loss, times, strays)
         glance = self._glance_at(self._overflows)
         self._last_overflowed = not math.isfinite(glance.gradient_norm)
         if not self._last_overflowed:
@@ -149,17 +171,20 @@ class ScriptPrecision(Precision):
         try:
             yield
         finally:
-            self._updates[optimizer] = self.updater.updates
-            self.updater, self._stepping, self._has_stepped = together, False, True
-            self._forget_readings()
-            if self._must_forget:
-                self.forget_dropped_models()
+            self._end_stepping(optimizer, together)
 
     def clear(self) -> None:
         """Another optimizer may share the backward pass, and must skip its update too."""
         overflows = self._overflows if self._stepping else []
         super().clear()
         self._overflows = overflows
+
+    def _end_stepping(self, optimizer: Optimizer, together: Updater) -> None:
+        self._updates[optimizer] = self.updater.updates
+        self.updater, self._stepping, self._has_stepped = together, False, True
+        self._forget_readings()
+        if self._must_forget:
+            self.forget_dropped_models()
 
     @property
     def _ranks_may_differ(self) -> bool:

@@ -24,6 +24,7 @@ from autoprec.frontends.script.sample import Sample
 from autoprec.frontends.script.scoring import Scoring
 from autoprec.frontends.script.warm_up import WarmUp
 from autoprec.step import ranks
+from autoprec.step.precision import scaling
 from autoprec.step.rounds import rounds
 from autoprec.step.scaler import Scaler, decide_step
 from autoprec.step.wrappers import has_lazy_weights
@@ -291,7 +292,7 @@ class ScriptTrial(Capture):
             with through_fsdp(self):
                 for step, _, site, *_ in self._pending:
                     loss = step.forward(step.prepare())
-                    precision.backward_from(site, loss, partial(backward, step))
+                    precision.backward_from(site, loss, scaling(loss, partial(backward, step)))
                     overflowed |= precision.overflowed()
             if not overflowed:
                 recorder.settles_scale()

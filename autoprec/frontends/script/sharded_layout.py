@@ -67,7 +67,7 @@ class ShardedLayout(ScriptLayout):
 
     def differentiating(self) -> AbstractContextManager[object]:
         stack = ExitStack()
-        stack.enter_context(super().differentiating())
+        stack.enter_context(self.products())
         if not (gathered.state.is_replaying or ranks.state.is_alone):
             for unit in (unit for unit in units if unit.awaited):
                 unit.use(unit.awaited[-1])  # an evaluation may have come in between
