@@ -57,7 +57,7 @@ def peak_mib(words):
 
 def measure(ranks):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command = [*launcher, "--master-addr=127.0.0.1", os.path.abspath(__file__)]
+    command = [*launcher, "--master-addr=127.0.0.1", __file__]
     tune = [sys.executable, "-m", "autoprec", "tune", "--target=a100", "--precision=bf16-mixed"]
     return ranks, peak_mib([*command, "3"]), peak_mib([*tune, "--steps=10", "--", *command, "12"])
 

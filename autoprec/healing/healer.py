@@ -42,7 +42,8 @@ class _Round:
 class _News:
     """What one rank has found in a step, and all must act on at its end."""
 
-    remedies: list[Recipe | None] = field(default_factory=list)
+    remedies: dict[Recipe | None, str | None] = field(default_factory=dict)
+    """Each with what is still to be told of it."""
     scale: float | None = None
     fails_in_fp32: bool = False
     is_loss_beside_the_point: bool = False
@@ -121,12 +122,8 @@ class Healer:
 
     def share_repairs(self) -> bool:
         """On all ranks together, in the middle of a step. Whether any has found one."""
-        remedies = [
-            r for own in ranks.gathered(self._news and self._news.remedies) for r in own or ()
-        ]
-        for remedy in remedies:
-            self._adopt(remedy)
-        return bool(remedies)
+        self._adopt_all(shared := ranks.gathered(self._news or _News()))
+        return any(news.remedies for news in shared)
 
     def hear(self, loss: float, *, is_skipped: bool, has_news: bool) -> bool:
         """From the guard, on all ranks together. Returns whether a skip was the healer's doing."""
@@ -234,8 +231,10 @@ class Healer:
             recipe = None
         if recipe and recipe.loss_scale and recipe.loss_scale != before.loss_scale:
             news.scale = recipe.loss_scale.init
-        news.remedies.append(recipe)
-        self._tell(f"{what_changes(before, recipe)}. {repair.cause}")
+        report = self._with_place(f"{what_changes(before, recipe)}. {repair.cause}")
+        news.remedies[recipe] = report if units else None  # once, though all ranks may find it
+        if not units:
+            tell(report)
         # This step's graphs hold weights of the old dtype, and FSDP's ranks must all gather alike.
         if not (stores_half or units):
             self._adopt(recipe)
@@ -248,6 +247,13 @@ class Healer:
         elif remedy and (healed := recipe.with_repairs_of(remedy)) != recipe:
             self._repairs += 1
             self._loop.switch_to(healed)
+
+    def _adopt_all(self, shared: list[_News]) -> None:
+        for remedy, report in (item for news in shared for item in news.remedies.items()):
+            before = self._repairs
+            self._adopt(remedy)
+            if report and self._repairs > before and ranks.is_first_on_this_machine():
+                tell(report)
 
     def _redo(self, step: TapedStep) -> None:
         """Where its gradients are already mixed with others, the update is dropped instead."""
@@ -298,8 +304,7 @@ class Healer:
 
     def _act_on_news(self) -> None:
         shared, self._shared, precision = self._shared, [], self._loop.precision
-        for remedy in (remedy for news in shared for remedy in news.remedies):
-            self._adopt(remedy)
+        self._adopt_all(shared)
         self._budget.due = max(news.due for news in shared) or self._budget.due
         if any(news.wants_audit or news.remedies for news in shared):
             self.ask()
@@ -334,5 +339,8 @@ class Healer:
             raise Stalled(f"autoprec: error: {self.skips.complaint()}")
 
     def _tell(self, news: str) -> None:
+        tell(self._with_place(news))
+
+    def _with_place(self, news: str) -> str:
         rank = f", rank {ranks.rank()}" if ranks.count() > 1 else ""
-        tell(f"step {self._guard.step:,}{rank}: {news}")
+        return f"step {self._guard.step:,}{rank}: {news}"

@@ -64,6 +64,10 @@ def recast(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight
     if weight.ndim < 2:  # too small to matter, and a norm's custom kernel needs a plain tensor
         return distortions.get(weight, lambda values: values)(weight).to(dtype)
+    return lazily_cast(weight, dtype)
+
+
+def lazily_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.requires_grad:
         trained: Tensor = _WithGradient.apply(weight, dtype)  # type: ignore[no-untyped-call]
         return trained

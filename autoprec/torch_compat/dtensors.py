@@ -39,6 +39,12 @@ def shard_count(tensor: Any) -> int:
     return next((tensor.device_mesh.size(axis) for axis, place in places if place.is_shard()), 1)
 
 
+def in_place_of(whole: Tensor, stand_in: Tensor) -> Tensor:
+    """So that it counts as that gathered weight."""
+    vars(stand_in).update({WHOLE_OF: as_stepped(whole), "_is_param": True})
+    return stand_in
+
+
 def as_stepped(weight: Tensor) -> Tensor:
     """The weight that the optimizer knows, for one that FSDP has gathered."""
     found: Tensor = vars(weight).get(WHOLE_OF, weight)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import count
 from types import FrameType
 from typing import Any
@@ -30,6 +31,15 @@ class Policy:
     reduced: torch.dtype
 
 
+class View(Enum):
+    """What a module holds in place of a weight that is gathered."""
+
+    SCRIPT = auto()
+    FSDP = auto()
+    SHARDS = auto()
+    """What the optimizer knows."""
+
+
 class Unit:
     """What one call of `fully_shard` has made."""
 
@@ -40,6 +50,8 @@ class Unit:
         """None for the script's own."""
         self.awaited: list[Policy | None] = []
         """Those of the calls whose backward pass is still to come."""
+        self.for_the_script: dict[Tensor, Tensor] = {}
+        """Stand-ins for gathered weights, between calls."""
         self.groups: list[Any] = []
         self._state = state
 
@@ -70,11 +82,19 @@ class Unit:
                 weight.param_dtype = None if dtype == weight.orig_dtype else dtype
                 weight.reduce_dtype = None if dtype == policy.reduced else policy.reduced
 
-    def show(self, *, shards: bool) -> None:
+    @property
+    def wholes(self) -> list[Tensor]:
+        """The weights that are gathered now."""
+        groups = (group for group in self.groups if group.is_unsharded)
+        return [weight._unsharded_param for group in groups for weight in group.fsdp_params]
+
+    def show(self, view: View) -> None:
         for group in (group for group in self.groups if not group.is_sharded):
+            name = "_unsharded_param" if group.is_unsharded else "_sharded_post_forward_param"
             for weight in group.fsdp_params:
-                name = "_unsharded_param" if group.is_unsharded else "_sharded_post_forward_param"
-                weight._setattr_on_modules(getattr(weight, "sharded_param" if shards else name))
+                shown = weight.sharded_param if view is View.SHARDS else getattr(weight, name)
+                shown = self.for_the_script.get(shown, shown) if view is View.SCRIPT else shown
+                weight._setattr_on_modules(shown)
 
     def reset(self) -> None:
         """After a forward pass that raised, or that will get no backward pass."""
@@ -96,7 +116,7 @@ class Units:
         """FSDP's record of each, by a number that is the same on all ranks."""
         self._units: list[weakref.ref[Unit]] = []
         self._numbers = count()
-        self._shows_shards = False
+        self._view = View.SCRIPT
 
     def __iter__(self) -> Iterator[Unit]:
         return (unit for reference in self._units if (unit := reference()))
@@ -137,10 +157,9 @@ class Units:
         patches.wrap(f"{_PACKAGE}._fsdp_collectives:_get_param_all_gather_inputs", _by_dtype)
 
     @contextmanager
-    def showing(self, *, shards: bool) -> Iterator[None]:
-        """With `shards`, modules hold the weights that the optimizer knows, even while gathered."""
-        before = self._shows_shards
-        self._show(shards)
+    def showing(self, view: View) -> Iterator[None]:
+        before = self._view
+        self._show(view)
         try:
             yield
         finally:
@@ -151,7 +170,7 @@ class Units:
         """FSDP hears of no call in this block, so it can be in the middle of a step."""
         modules = (module for unit in self for module in unit.modules)
         tables = [hooks(m) for m in modules for hooks in (forward_pre_hooks, forward_hooks)]
-        with self.showing(shards=True), ExitStack() as undo:
+        with self.showing(View.SHARDS), ExitStack() as undo:
             for table in tables:
                 undo.callback(table.update, before := dict(table))
                 undo.callback(table.clear)
@@ -159,11 +178,11 @@ class Units:
                     del table[key]
             yield
 
-    def _show(self, shards: bool) -> None:
-        if shards != self._shows_shards:
-            self._shows_shards = shards
+    def _show(self, view: View) -> None:
+        if view is not self._view:
+            self._view = view
             for unit in self:
-                unit.show(shards=shards)
+                unit.show(view)
 
 
 units = Units()

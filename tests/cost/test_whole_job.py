@@ -35,6 +35,8 @@ if kind in ("fsdp", "hsdp"):
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 while True:
     model(torch.randint(64, (batch, length))).mean().backward()
+    if kind == "hsdp":
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor()
     optimizer.step()
     optimizer.zero_grad()
 """

@@ -169,6 +169,46 @@ def test_the_scripts_policy_no_longer_rounds_inputs(sharded, untuned):
 
 
 @pytest.mark.slow
+def test_gathered_weights_suit_the_code_that_meets_them_outside_the_root(sharded, untuned):
+    shard = """
+class Chunked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = model[:3], model[3]
+
+    def forward(self, x):
+        return self.body(x).clone()
+
+    def generate(self, x):
+        return self.head(self.body(x).bfloat16())
+
+
+root, policy = Chunked(), MixedPrecisionPolicy(torch.bfloat16)
+for part in (root.body[1], root.body[2], root):
+    fully_shard(part, mp_policy=policy)
+dist.fsdp.register_fsdp_forward_method(root, "generate")
+optimizer = torch.optim.AdamW(root.parameters(), 3e-3)
+del model
+"""
+    loop = """
+    for step in range(STEPS):
+        x, y = batch()
+        optimizer.zero_grad()
+        hidden = root(x)
+        if rank == 0:
+            with torch.no_grad():
+                root.head(hidden)
+        F.cross_entropy(F.linear(hidden, root.head.weight, root.head.bias), y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        report(loss=F.cross_entropy(root.generate(x).float(), y).item())
+    """
+    done = untuned("t4", sharded(loop=loop, shard=shard))
+    assert re.search(r"\d audits in .* 0 repairs", done.stderr)
+    assert max(report["loss"] for report in reports(done.stdout)) < 0.7
+
+
+@pytest.mark.slow
 def test_clipping_and_accumulating_match_one_process(sharded, run, alone, project):
     loop = """
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

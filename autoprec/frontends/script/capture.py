@@ -23,7 +23,7 @@ from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.replayed_pass import ScriptStep, set_aside
 from autoprec.frontends.script.script_context import ScriptContext
 from autoprec.frontends.script.seeding import reseed
-from autoprec.frontends.script.sharding import has_shards
+from autoprec.frontends.script.sharding import is_made_by_all_ranks
 from autoprec.process.heap import return_large_blocks
 from autoprec.recipes.calls import Call
 from autoprec.recipes.modes import Mode
@@ -137,7 +137,7 @@ class Capture(Hooks):
         """Also for one that cannot be replayed by itself, as within a custom Function."""
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, how: Handling) -> Any:
-        is_shared = has_shards(module) and not self._is_bystander
+        is_shared = is_made_by_all_ranks(module) and not self._is_bystander
 
         def run() -> Any:
             self.on_any_call(module, how, (args, kwargs))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from autoprec.core.user_code import is_device_error, is_out_of_memory
 from autoprec.frontends.script.real_run import RealRun
-from autoprec.frontends.script.sharding import has_shards
+from autoprec.frontends.script.sharding import is_made_by_all_ranks
 from autoprec.healing.audit import Judgement
 from autoprec.healing.front_end import Loop
 from autoprec.healing.healer import Healer
@@ -53,7 +53,7 @@ class CheckedCalls:
     ) -> Any:
         versions = _versions(tensors) if how.call and how.call.gradients else None
         made = _Made(module, args, kwargs, how, versions)
-        if self._run.sharding.is_used and has_shards(module):
+        if self._run.sharding.is_used and is_made_by_all_ranks(module):
             return self._on_all_ranks(made)
         try:
             returned = RealRun.call(self._run, module, args, kwargs, how)
@@ -75,7 +75,7 @@ class CheckedCalls:
         """A sharded model's call is a collective, so all make it again if one must."""
         inside = units.inside(made.module)
         # An earlier call's graph needs the weights in the dtypes that they have now.
-        may_repeat = not any(unit.awaited for unit in inside)
+        may_repeat = bool(inside) and not any(unit.awaited for unit in inside)
 
         def is_mended(total: float) -> bool:
             with rounds.meeting() as has_any_replayed:

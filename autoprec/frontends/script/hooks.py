@@ -49,7 +49,7 @@ from autoprec.taping.graph import as_one_loss
 from autoprec.taping.handling import Handling
 from autoprec.torch_compat import bulk, targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
-from autoprec.torch_compat.fsdp import units
+from autoprec.torch_compat.fsdp import View, units
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
 from autoprec.torch_compat.patching import Function, Patches
 
@@ -213,7 +213,7 @@ class Hooks:
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
-        with self.leaks.paused(), self.weight_reads.paused(), units.showing(shards=True):
+        with self.leaks.paused(), self.weight_reads.paused(), units.showing(View.SHARDS):
             yield
 
     def is_outermost(self, module: nn.Module) -> bool:
@@ -326,6 +326,7 @@ class Hooks:
             underflows = own == torch.float16 and torch.is_grad_enabled() and not is_scaled
             return Handling(call, True, dtype, own_policy=not (self.strict or underflows))
         is_tested = call is not None and (dtype or own) == self._layout.compute_dtype
+        dtype = dtype or (own if own == torch.bfloat16 and not self.strict else None)
         return Handling(call) if is_tested else Handling(call, True, dtype)
 
     @contextmanager

@@ -5,7 +5,7 @@ only where it meets a weight.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +17,14 @@ from autoprec.frontends.script.models import Models
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import gathered, ranks
 from autoprec.step.forwards import widened
+from autoprec.step.half_base import lazily_cast, recast
 from autoprec.step.layout import BATCH_NORMS, weights_of
+from autoprec.step.own_form import swapped
+from autoprec.step.wrappers import HALF
 from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import TRAINING_FLOATS
-from autoprec.torch_compat.dtensors import is_sharded
-from autoprec.torch_compat.fsdp import Policy, units
+from autoprec.torch_compat.dtensors import as_stepped, in_place_of, is_sharded
+from autoprec.torch_compat.fsdp import Policy, Unit, View, units
 
 
 class ShardedLayout(ScriptLayout):
@@ -45,16 +48,22 @@ class ShardedLayout(ScriptLayout):
             args, kwargs = widened((args, kwargs))
         if gathered.state.is_replaying:
             return super().call(stock, module, args, kwargs, how)
-        for unit in units.inside(module):
+        inside = units.inside(module)
+        for unit in inside:
             unit.use(policy)
             if how.call and how.call.gradients:
                 unit.awaited.append(policy)
 
         def under_fsdp(*given: Any, **named: Any) -> Any:
-            with units.showing(shards=False):
+            with units.showing(View.FSDP), _with_outer_weights(module, inside, policy):
                 return stock(*given, **named)
 
-        return super().call(under_fsdp, module, args, kwargs, how)
+        returned = super().call(under_fsdp, module, args, kwargs, how)
+        # The result is in fp32, and a chunked loss may multiply it by the last layer's weight.
+        for unit in inside:
+            halves = (whole for whole in unit.wholes if policy and whole.dtype in HALF)
+            unit.for_the_script = {w: in_place_of(w, lazily_cast(w, torch.float32)) for w in halves}
+        return returned
 
     @contextmanager
     def weights_for(self, module: nn.Module, how: Handling) -> Iterator[None]:
@@ -72,7 +81,7 @@ class ShardedLayout(ScriptLayout):
             for unit in (unit for unit in units if unit.awaited):
                 unit.use(unit.awaited[-1])  # an evaluation may have come in between
                 unit.awaited.clear()
-            stack.enter_context(units.showing(shards=False))
+            stack.enter_context(units.showing(View.FSDP))
         return stack
 
     def keep_only(self, modules: set[nn.Module], tensors: set[Tensor]) -> None:
@@ -90,6 +99,24 @@ class ShardedLayout(ScriptLayout):
     @cached_property
     def _only_autocasts(self) -> bool:
         return False
+
+
+def _with_outer_weights(
+    module: nn.Module, inside: list[Unit], policy: Policy | None
+) -> AbstractContextManager[object]:
+    """Those that an enclosing unit has gathered, perhaps for another kind of call.
+
+    Gathering them again would be a collective, and only one rank may be making this call.
+    """
+    outer = [unit for unit in units if unit not in inside and unit.policy is not policy]
+    dtypes = {
+        whole: (policy.gathered.get(shard) if policy else unit.own_policy.param_dtype)
+        or shard.dtype
+        for unit in outer
+        for whole in unit.wholes
+        if (shard := as_stepped(whole)).dtype in TRAINING_FLOATS
+    }
+    return swapped(module, lambda w: recast(w, dtypes.get(w, w.dtype))) if dtypes else nullcontext()
 
 
 def layout_for(recipe: Recipe, models: Models) -> ScriptLayout:

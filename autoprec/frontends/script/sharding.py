@@ -55,6 +55,11 @@ def has_shards(module: nn.Module) -> bool:
     return bool(units) and any(map(is_sharded, module.parameters()))
 
 
+def is_made_by_all_ranks(module: nn.Module) -> bool:
+    """A call that gathers weights, or leads to a backward pass that reduces their gradients."""
+    return has_shards(module) and (torch.is_grad_enabled() or bool(units.inside(module)))
+
+
 def spread_of(models: nn.Module) -> Spread:
     stays = {module: unit.stays_gathered for unit in units for module in unit.modules}
     return Spread(

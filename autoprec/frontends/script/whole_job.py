@@ -1,6 +1,7 @@
 """For an estimate: noting how a script spreads its job over GPUs, without spreading it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class WholeJob:
         if is_fake_world():
             join_fake_world(patches)
             patches.enter_context(collectives.alone())
-        patches.set(targets.FULLY_SHARD, self._fully_shard)
+        patches.set(targets.FULLY_SHARD, partial(self._fully_shard, patches))
         patches.before(targets.DDP, self._note_ddp)
 
     def spread(self, models: nn.Module, unsharded: Spread) -> Spread:
@@ -48,9 +49,11 @@ class WholeJob:
     def _note_ddp(self, arguments: Arguments) -> None:
         self._facts["copies_gradients"] = not arguments["gradient_as_bucket_view"]
 
-    def _fully_shard(self, module: Any, **options: Any) -> Any:
+    def _fully_shard(self, patches: Patches, /, module: Any, **options: Any) -> Any:
         from torch.distributed import fsdp
 
+        for name in () if self._units else ("full_tensor", "to_local"):  # as on a clipped norm
+            patches.set_attribute(torch.Tensor, name, _itself)
         mesh, policy = options.get("mesh"), options.get("mp_policy") or fsdp.MixedPrecisionPolicy()
         self._facts["shards"] = mesh.shape[-1] if mesh else ranks.count()
         if policy.reduce_dtype:
@@ -64,6 +67,10 @@ class WholeJob:
                 if not name.startswith("_"):
                     setattr(unit, name, _nothing)
         return module
+
+
+def _itself(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    return tensor
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
