@@ -92,10 +92,11 @@ class LeakedHalves(PausableMode):
     def _search(self, model: nn.Module) -> None:
         self._hooks_seen = next_hook_number()
         for module in model.modules():
-            if names := _holding_halves(module) - self._deliberate.get(module, set()):
+            names = _holding_halves(module)
+            if names and (names := names - self._deliberate.get(module, set())):
                 self._places.setdefault(module, set()).update(names)
-            hooks = (*forward_hooks(module).values(), *forward_pre_hooks(module).values())
-            self._is_hooked |= "user" in map(origin_of_function, hooks)
+            for hooks in filter(None, (forward_hooks(module), forward_pre_hooks(module))):
+                self._is_hooked |= "user" in map(origin_of_function, hooks.values())
 
     def _widen(self, *, with_gradients: bool) -> None:
         def widened(value: Any) -> Any:
