@@ -1,7 +1,7 @@
 """`autoprec.apply`: a recipe for a loop that makes each call itself, healed as a script's is."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -136,11 +136,9 @@ class Healed(Applied):
                 self.healer.start_recording()
         return batch if self._has_fallen_back else super().cast(batch)
 
-    def backpropagate(
-        self, loss: Tensor, backward: Callable[[Tensor], Any], others: Sequence[Tensor] = ()
-    ) -> None:
+    def backpropagate(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
         try:
-            self.healer.backward(loss, partial(super().backpropagate, loss, backward, others))
+            self.healer.backward(loss, partial(super().backpropagate, loss, backward))
         finally:
             self.healer.stop_recording()
 

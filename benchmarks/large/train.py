@@ -63,15 +63,14 @@ def language_model():
     return model
 
 
-def loss_of(tokens):
-    if args.model != "santacoder":
-        return model(input_ids=tokens, labels=tokens).loss
-    # As in transformers 4.45, which measured it. Later ones make an fp32 copy of the logits.
-    logits = model(input_ids=tokens).logits[:, :-1].flatten(0, 1)
-    return torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+def loss_in_half(logits, labels, **_):
+    """As transformers 4.45 did for santacoder. Later ones first make an fp32 copy of the logits."""
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
 model = language_model().train()
+if args.model == "santacoder":
+    model.loss_function = loss_in_half
 if "RANK" in os.environ:
     torch.cuda.set_device(device)
     dist.init_process_group("nccl")
@@ -89,7 +88,7 @@ optimizer = torch.optim.AdamW(weights, 1e-5)
 
 for _ in range(1000):
     tokens = torch.randint(32000, (args.batch, args.size), device=device)
-    loss = loss_of(tokens)
+    loss = model(input_ids=tokens, labels=tokens).loss
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -74,9 +74,10 @@ class Capture(Hooks):
         strict: bool,
         compared: Iterable[Call] | None = None,
     ) -> None:
+        self.strict = strict
         super().__init__(recipe, compared=compared, trial_steps=0)
         self.reduces_all = compared is None
-        self.link, self.seed, self.strict = link, seed, strict
+        self.link, self.seed = link, seed
         self.context = ScriptContext(self, link.request.setup, link.report)
         self.emulated = self.context.setup.emulated is not None
         allowances = link.request.task.allowances
@@ -227,12 +228,12 @@ class Capture(Hooks):
         with self._tape.paused():
             super().replicate(module)
 
-    def before_sharding(self) -> bool:
-        if not self.models.has_replicas:
+    def before_sharding(self, *, is_first: bool) -> bool:
+        if is_first:
             rounds.use_own_group()
             # Replays still need it when the script has ended.
             self.patches.set(targets.END_OF_GROUP, lambda *args, **kwargs: None)
-        return super().before_sharding()
+        return super().before_sharding(is_first=is_first)
 
     def meet(self, *, is_shared: bool = True) -> None:
         """Before a collective, or a change of the shards: another rank may be replaying."""

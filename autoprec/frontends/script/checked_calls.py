@@ -141,7 +141,7 @@ class CheckedCalls:
         """Under the repair."""
         module, args, kwargs, how, _ = made
         if not self._healer.is_auditing:
-            how = self._run.as_written(module, how.call)
+            how = self._run.reduction.as_written(module, how.call)
         return RealRun.call(self._run, module, args, kwargs, how)
 
 

@@ -33,9 +33,10 @@ from autoprec.frontends.script.leaked_halves import LeakedHalves
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.own_precision import OwnPrecision
+from autoprec.frontends.script.reduction import Reduction
 from autoprec.frontends.script.refusals import DATA_PARALLEL, STEP_IN_BACKWARD, require_no_capture
 from autoprec.frontends.script.script_step import ScriptPrecision
-from autoprec.frontends.script.sharding import Sharding, has_shards
+from autoprec.frontends.script.sharding import Sharding
 from autoprec.frontends.script.uneven_ranks import LoneWork, allow_uneven_ranks
 from autoprec.frontends.script.weight_reads import WeightReads
 from autoprec.recipes.calls import Call
@@ -97,6 +98,7 @@ class Hooks:
         self.weight_reads = WeightReads(self.models.parameters)
         self.own, self.leaks = OwnPrecision(), LeakedHalves()
         self.sharding = Sharding(self.refuse)
+        self.reduction = Reduction(self.precision, self.calls, self.own, self.sharding, self.strict)
         self._lone_work = LoneWork(self.precision)
         self.patches = Patches()
         self.replaying = False
@@ -186,7 +188,7 @@ class Hooks:
         self.models.replicate(module)
         self.install_recipe()
 
-    def before_sharding(self) -> bool:
+    def before_sharding(self, *, is_first: bool) -> bool:
         """Before each of FSDP's groups. Whether its 16-bit weights are to be stored in fp32."""
         self.sharding.require_support(self.precision.recipe)
         self.own.note_dtype(self.sharding.own_dtype)
@@ -237,10 +239,12 @@ class Hooks:
             if torch.cuda.is_initialized() and torch.is_grad_enabled():
                 require_no_capture()
             self.adopt(inner := unwrapped(module))
-            how = self._handling_of(module, [*args, *kwargs.values()])
+            arguments = [*args, *kwargs.values()]
+            how = self.reduction.handling_of(module, arguments, of_all=self.reduces_all)
             if not how.left_alone and inner not in self.models.reduced:
                 self.reduce(inner)
-                how = self.as_written(module, how.call) if self.calls.are_left_alone else how
+                if self.calls.are_left_alone:
+                    how = self.reduction.as_written(module, how.call)
             if how.left_alone:
                 self.leaks.before_other_call(self.models)
             returned = self.call(module, args, kwargs, how)
@@ -284,50 +288,6 @@ class Hooks:
             if type(weight) is nn.Parameter and not self.replaying:
                 self._first_weights[module] = weight
         return weight
-
-    def _handling_of(self, module: nn.Module, arguments: list[Any]) -> Handling:
-        own, has_optimizer = self.own.autocast, self.models.has_optimizer
-        call = self.calls.identify(module) if has_optimizer else None
-        if own.protects:
-            return Handling(call, left_alone=True)
-        if self.sharding.is_used and call and call.gradients and has_shards(module):
-            self.calls.add(call)  # one backward pass cannot gather a weight in two dtypes
-        if self.reduces_all or (call and self.calls.is_compared(call, arguments)):
-            return Handling(call)
-        return self.as_written(module, call)
-
-    def as_written(self, module: nn.Module, call: Call | None) -> Handling:
-        own, has_optimizer = self.own.autocast, self.models.has_optimizer
-        dtype = own.dtype
-        # A framework's own format may be what failed, and it covers only the models that it trains.
-        is_tested = own.of_framework == self._layout.compute_dtype
-        if (
-            not dtype
-            and is_tested
-            and not set(self.models.stepped()).isdisjoint(module.parameters())
-        ):
-            dtype = own.of_framework
-        is_scaled = has_optimizer and self.precision.scaler is not None
-        if dtype == torch.float16 and torch.is_grad_enabled() and not is_scaled:
-            dtype = None  # its GradScaler is off, so its gradients would underflow
-        if has_shards(module):
-            return self._as_written_with_shards(module, call, dtype, is_scaled=is_scaled)
-        is_withheld = dtype is None and bool(own.dtype or own.of_framework)
-        return Handling(call, True, dtype, is_withheld and self._layout.has_half_base)
-
-    def _as_written_with_shards(
-        self, module: nn.Module, call: Call | None, dtype: torch.dtype | None, *, is_scaled: bool
-    ) -> Handling:
-        """A policy of the script's own would round inputs that the model has learned whole."""
-        own = self.sharding.own_dtype
-        if self.calls.are_left_alone or self.models.reduced_weights().isdisjoint(
-            module.parameters()
-        ):
-            underflows = own == torch.float16 and torch.is_grad_enabled() and not is_scaled
-            return Handling(call, True, dtype, own_policy=not (self.strict or underflows))
-        is_tested = call is not None and (dtype or own) == self._layout.compute_dtype
-        dtype = dtype or (own if own == torch.bfloat16 and not self.strict else None)
-        return Handling(call) if is_tested else Handling(call, True, dtype)
 
     @contextmanager
     def _weights_as_in_forward(self) -> Iterator[None]:

@@ -89,10 +89,10 @@ class RealRun(Hooks):
             self.precision.switch_to(self.precision.recipe.in_mode(parse_mode(mode.compute.name)))
             self.install_recipe()
 
-    def before_sharding(self) -> bool:
-        if not self.models.has_replicas:
+    def before_sharding(self, *, is_first: bool) -> bool:
+        if is_first:
             self._agree_on_the_recipe()
-        super().before_sharding()
+        super().before_sharding(is_first=is_first)
         recipe, settings = self.precision.recipe, self._settings
         if not settings.baseline:  # no trial has shown that fp32's wider buffers fit
             self.precision.switch_to(recipe.replace(half_reduction=self.sharding.reduces_in_half))

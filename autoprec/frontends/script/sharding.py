@@ -28,18 +28,18 @@ class Sharding:
         """By that policy."""
         self._refuse = refuse
 
-    def install(self, patches: Patches, on_group: Callable[[], bool]) -> None:
+    def install(self, patches: Patches, on_group: Callable[..., bool]) -> None:
         """`on_group` says whether weights that train in 16 bits are to be stored in fp32."""
 
         def before_group(unit: Unit, arguments: Arguments) -> None:
             if obstacle := _obstacle(arguments):
                 self._refuse(obstacle)
-            self.is_used, policy = True, unit.own_policy
+            is_first, self.is_used, policy = not self.is_used, True, unit.own_policy
             if policy.param_dtype in HALF:
                 self.own_dtype = policy.param_dtype
                 self.reduces_in_half = (policy.reduce_dtype or policy.param_dtype) in HALF
             halves = [w for w in arguments["params"] if w.requires_grad and w.dtype in HALF]
-            if on_group() and halves:
+            if on_group(is_first=is_first) and halves:
                 unit.own_policy = replace(policy, param_dtype=policy.param_dtype or halves[0].dtype)
                 for weight in halves:
                     weight.data = weight.data.float()
