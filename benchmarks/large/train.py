@@ -65,7 +65,9 @@ def language_model():
 
 def loss_in_half(logits, labels, **_):
     """As transformers 4.45 did for santacoder. Later ones first make an fp32 copy of the logits."""
-    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    with torch.autocast("cuda", enabled=False):
+        shifted = logits[:, :-1].flatten(0, 1)
+        return torch.nn.functional.cross_entropy(shifted, labels[:, 1:].flatten())
 
 
 model = language_model().train()
