@@ -52,14 +52,15 @@ def test_a_fused_bf16_step_is_skipped_on_the_device_and_reported_a_step_later(sc
 def test_ordinary_steps_take_a_short_cut_that_changes_no_bit(script, run):
     loop = """
     from autoprec.frontends.script.hooks import Hooks
-    hooked, calls = Hooks.outermost_call, []
-    Hooks.outermost_call = lambda hooks, *given: calls.append(step) or hooked(hooks, *given)
+    adopt, calls = Hooks.adopt, []
+    Hooks.adopt = lambda hooks, module: calls.append(step) or adopt(hooks, module)
     for step in range(40):
         x, y = batch()
         optimizer.zero_grad()
         (F.cross_entropy(model(x), y) * (1e6 if step == 30 else 1)).backward()
         optimizer.step()
-    print(len(set(calls)) < 10, int(optimizer.state[model[0].weight]["step"]), model[3].bias.tolist())
+    updates = int(optimizer.state[model[0].weight]["step"])
+    print(sum(12 <= step < 30 for step in calls) < 4, updates, model[3].bias.tolist())
     """
     recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256, "growth_interval": 7}}
     guarded, plain = (run(recipe, script(loop), *flags).stdout for flags in ([], ["--no-guard"]))

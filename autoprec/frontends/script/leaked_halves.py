@@ -31,7 +31,7 @@ class LeakedHalves(PausableMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_on = self._is_entered = self._is_hooked = False
+        self.is_on = self.is_entered = self._is_hooked = False
         self._calls, self._hooks_seen, self._may_hold_halves = 0, -1, False
         self._places = weakref.WeakKeyDictionary[nn.Module, set[str]]()
         self._deliberate = weakref.WeakKeyDictionary[nn.Module, set[str]]()
@@ -44,20 +44,18 @@ class LeakedHalves(PausableMode):
             self._deliberate.setdefault(module, _holding_halves(module))
         self._calls = 0
 
-    def after_reduced_call(self, model: nn.Module) -> bool:
-        """Returns whether any half leaks."""
+    def after_reduced_call(self, model: nn.Module) -> None:
         self._calls, self._may_hold_halves = self._calls + 1, True
         is_due = self._calls <= _FIRST_CALLS or self._calls % _SEARCH_EVERY == 0
-        if is_due or (not self._is_entered and self._hooks_seen != next_hook_number()):
+        if is_due or (not self.is_entered and self._hooks_seen != next_hook_number()):
             self._search(model)
-            if (self._is_hooked or self._places) and not self._is_entered:
+            if (self._is_hooked or self._places) and not self.is_entered:
                 not_a_frame(LeakedHalves.__torch_function__, nor_its_calls=True)
-                self.is_on = self._is_entered = True
+                self.is_on = self.is_entered = True
                 self.__enter__()  # type: ignore[no-untyped-call]
-        if self._is_entered and self._places:
+        if self.is_entered and self._places:
             # A copy of a result that takes a gradient would be outside the graph.
             self._widen(with_gradients=False)
-        return self._is_entered
 
     def before_other_call(self, model: nn.Module) -> None:
         """Such as an evaluation, which meets the state that training has left."""

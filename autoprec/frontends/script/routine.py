@@ -60,8 +60,10 @@ class Routine:
         """One that the hooks have made."""
         run = self._run
         is_simple = run.precision.guard and run.models.optimizers == [optimizer]
-        is_watched = run.weight_reads.is_on or run.leaks.is_on or run.calls.are_left_alone
-        is_on = is_simple and not (is_watched or run.models.has_replicas)
+        is_watched = run.weight_reads.is_entered or run.leaks.is_entered
+        is_on = is_simple and not (
+            is_watched or run.models.has_replicas or run.calls.are_left_alone
+        )
         self._optimizer = weakref.ref(optimizer) if is_on else None
 
     def before_call(self, hooked: Function) -> Function:
@@ -83,8 +85,9 @@ class Routine:
             assert known.how.call
             run.calls.note_batch(known.how.call, [*args, *kwargs.values()])
             returned = self._checked.call(module, args, kwargs, known.how, tensors)
-            if run.may_leak and run.leaks.after_reduced_call(run.models):
-                self.forget()
+            if run.may_leak:
+                run.leaks.after_reduced_call(run.models)
+                self._optimizer = None if run.leaks.is_entered else self._optimizer
             return returned
 
         return call

@@ -41,12 +41,13 @@ class WeightReads(PausableMode):
     def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
         super().__init__()
         self._weights, self.is_on, self._is_stale = weights, False, True
+        self.is_entered = False
         self._by_memory: Any = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         patches.before(targets.AVERAGED_WEIGHTS, _in_the_average_s_dtypes)
         not_a_frame(WeightReads.__torch_function__, nor_its_calls=True)
-        self.is_on = True
+        self.is_on = self.is_entered = True
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def weights_have_moved(self) -> None:
