@@ -113,3 +113,24 @@ def test_a_model_that_is_freed_in_the_middle_of_a_pass_changes_nothing(script, r
     print(*dtypes)
     """
     assert run({"precision": "fp16-master"}, script(loop)).stdout == "torch.float16\n"
+
+
+def test_the_short_cut_does_not_reduce_an_evaluation_that_once_had_the_steps_batch(script, run):
+    loop = """
+    class Telling(nn.Linear):
+        def forward(self, x):
+            dtypes.append((y := super().forward(x)).dtype)
+            return y
+
+    model, dtypes = nn.Sequential(Telling(16, 4)), []
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(20):
+        x, y = batch()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        model(x if step < 15 else batch()[0])
+    print(*dtypes[-2:])
+    """
+    printed = run({"precision": "bf16-mixed"}, script(loop, set_up="")).stdout
+    assert printed == "torch.bfloat16 torch.float32\n"

@@ -54,6 +54,9 @@ class Calls:
     def modules(self) -> set[str]:
         return {call.module for call in self._compared}
 
+    def __contains__(self, call: object) -> bool:
+        return call in self._compared
+
     def add(self, call: Call) -> None:
         self._compared.add(call)
 

@@ -21,6 +21,7 @@ from autoprec.core.user_code import is_user_file
 from autoprec.frontends.script.checked_calls import CheckedCalls
 from autoprec.frontends.script.real_run import RealRun
 from autoprec.healing.healer import Healer
+from autoprec.step import ranks
 from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.compiler import never_compiled
@@ -52,7 +53,8 @@ class Routine:
 
     def note_call(self, module: nn.Module, tensors: list[Tensor], how: Handling) -> None:
         """One that the hooks have reduced."""
-        if torch.is_grad_enabled() and not any(map(_IS_NESTED, tensors)):
+        is_listed = how.call in self._run.calls  # any other is reduced only this once
+        if is_listed and torch.is_grad_enabled() and not any(map(_IS_NESTED, tensors)):
             known = _Known(weakref.ref(module), module.training, list(map(_FORM, tensors)), how)
             self._calls[id(module), _place()] = known
 
@@ -61,9 +63,9 @@ class Routine:
         run = self._run
         is_simple = run.precision.guard and run.models.optimizers == [optimizer]
         is_watched = run.weight_reads.is_entered or run.leaks.is_entered
-        is_on = is_simple and not (
-            is_watched or run.models.has_replicas or run.calls.are_left_alone
-        )
+        # Ranks do not all leave the routine at the same step, and must make the same collectives.
+        is_spread = run.models.has_replicas or ranks.is_distributed()
+        is_on = is_simple and not (is_watched or is_spread or run.calls.are_left_alone)
         self._optimizer = weakref.ref(optimizer) if is_on else None
 
     def before_call(self, hooked: Function) -> Function:
