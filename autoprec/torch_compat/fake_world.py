@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import Any, NoReturn
 
-from torch import distributed
+from torch import Tensor, distributed
 
 from autoprec.torch_compat.patching import Arguments, Patches
 
@@ -30,6 +30,12 @@ def join_fake_world(patches: Patches) -> None:
     # Its reducer needs results that the fake collectives do not give.
     patches.set("torch.nn.parallel:DistributedDataParallel.forward", _without_reducing)
     patches.before("torch.distributed:new_group", with_default_backend)
+
+
+def let_tensors_pass_for_shards(patches: Patches) -> None:
+    """Scripts call these on what would be a DTensor, such as the norm that clipping returns."""
+    for name in ("full_tensor", "to_local"):
+        patches.set_attribute(Tensor, name, lambda tensor, **options: tensor)
 
 
 def _become_first_rank(config: Any, program: Any, arguments: list[Any], **_: Any) -> NoReturn:

@@ -91,8 +91,9 @@ class ScriptPrecision(Precision):
         guard.catch_up()
         is_plain = self.heeds_loss and not (self.scaler or self.holds_scale)
         can_wait = is_plain and self._losses and not ranks.state.are_uneven
-        self._must_wait = not (self.updater.may_skip_on_device and guard.statistics.are_constant)
-        if self._must_wait or not can_wait:
+        can_skip = self.updater.may_skip_on_device and guard.statistics.are_constant
+        self._must_wait = not can_skip and self.updater.updates > 0  # a first step always does
+        if not (can_wait and can_skip):
             return super().conclude(step)
         with torch.no_grad():
             overflow = self._total(bulk.non_finite(self.updater.gradients()))

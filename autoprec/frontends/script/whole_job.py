@@ -11,7 +11,12 @@ from autoprec.jobs.spread import Spread
 from autoprec.step import ranks
 from autoprec.taping.collectives import collectives
 from autoprec.torch_compat import targets
-from autoprec.torch_compat.fake_world import is_fake_world, join_fake_world, launch_one_rank
+from autoprec.torch_compat.fake_world import (
+    is_fake_world,
+    join_fake_world,
+    launch_one_rank,
+    let_tensors_pass_for_shards,
+)
 from autoprec.torch_compat.patching import Arguments, Patches
 from autoprec.trials.blocks import weight_groups
 
@@ -52,8 +57,8 @@ class WholeJob:
     def _fully_shard(self, patches: Patches, /, module: Any, **options: Any) -> Any:
         from torch.distributed import fsdp
 
-        for name in () if self._units else ("full_tensor", "to_local"):  # as on a clipped norm
-            patches.set_attribute(torch.Tensor, name, _itself)
+        if not self._units:
+            let_tensors_pass_for_shards(patches)
         mesh, policy = options.get("mesh"), options.get("mp_policy") or fsdp.MixedPrecisionPolicy()
         self._facts["shards"] = mesh.shape[-1] if mesh else ranks.count()
         if policy.reduce_dtype:
@@ -67,10 +72,6 @@ class WholeJob:
                 if not name.startswith("_"):
                     setattr(unit, name, _nothing)
         return module
-
-
-def _itself(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
-    return tensor
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
