@@ -12,6 +12,7 @@ from autoprec.recipes.formats import FP16
 from autoprec.recipes.knobs import Choice, Problem
 from autoprec.recipes.recipe import KNOBS, Recipe
 from autoprec.step.precision import Precision
+from autoprec.trials.model_state import names_of_weights
 from autoprec.trials.replayable import ReplayableStep, backward
 from autoprec.verdict.findings import Cause, Diagnosis, Finding
 from autoprec.verdict.measures import Comparison
@@ -188,7 +189,7 @@ def unlike_updates(
 
 def _fp16_second_moments(precision: Precision) -> Iterator[tuple[str, float, Tensor]]:
     updater = precision.updater
-    names = {parameter: name for name, parameter in precision.model.named_parameters()}
+    names = names_of_weights(precision.model)
     for group in updater.groups:
         for parameter in group["params"]:
             state = updater.state_of(parameter)

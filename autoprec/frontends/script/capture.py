@@ -237,7 +237,7 @@ class Capture(Hooks):
 
     def meet(self, *, is_shared: bool = True) -> None:
         """Before a collective, or a change of the shards: another rank may be replaying."""
-        if is_shared and self.sharding.is_used and ranks.is_distributed():
+        if is_shared and self.sharding.needs_meetings:
             rounds.meet()
 
     def install_recipe(self) -> None:
@@ -305,8 +305,7 @@ class Capture(Hooks):
                 self.link.wait_for_the_end()
 
     def _in_step(self, *, is_shared: bool = True) -> AbstractContextManager[object]:
-        is_a_meeting = is_shared and self.sharding.is_used and ranks.is_distributed()
-        return rounds.meeting() if is_a_meeting else nullcontext()
+        return rounds.meeting() if is_shared and self.sharding.needs_meetings else nullcontext()
 
     def _begin(self) -> None:
         self.has_begun = True

@@ -76,7 +76,7 @@ class HealedRun(RealRun):
         return healer.recording.call(module, args, kwargs, how, run) if healer.recording else run()
 
     def backward(self, loss: Tensor, backward: Backward) -> None:
-        if not (self.sharding.is_used and ranks.is_distributed()):
+        if not self.sharding.needs_meetings:
             return self._audited_backward(loss, backward)
         with rounds.meeting():
             return self._audited_backward(loss, backward)

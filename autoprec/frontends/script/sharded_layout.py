@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
+from autoprec.frontends.script.sharding import has_shards
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import gathered, ranks
 from autoprec.step.forwards import widened
@@ -24,7 +25,7 @@ from autoprec.step.wrappers import HALF
 from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import TRAINING_FLOATS
 from autoprec.torch_compat.dtensors import as_stepped, in_place_of, is_sharded
-from autoprec.torch_compat.fsdp import Policy, Unit, View, units
+from autoprec.torch_compat.fsdp import Policy, View, units
 
 
 class ShardedLayout(ScriptLayout):
@@ -55,7 +56,7 @@ class ShardedLayout(ScriptLayout):
                 unit.awaited.append(policy)
 
         def under_fsdp(*given: Any, **named: Any) -> Any:
-            with units.showing(View.FSDP), _with_outer_weights(module, inside, policy):
+            with units.showing(View.FSDP), _with_outer_weights(module, policy):
                 return stock(*given, **named)
 
         returned = super().call(under_fsdp, module, args, kwargs, how)
@@ -101,14 +102,12 @@ class ShardedLayout(ScriptLayout):
         return False
 
 
-def _with_outer_weights(
-    module: nn.Module, inside: list[Unit], policy: Policy | None
-) -> AbstractContextManager[object]:
+def _with_outer_weights(module: nn.Module, policy: Policy | None) -> AbstractContextManager[object]:
     """Those that an enclosing unit has gathered, perhaps for another kind of call.
 
     Gathering them again would be a collective, and only one rank may be making this call.
     """
-    outer = [unit for unit in units if unit not in inside and unit.policy is not policy]
+    outer = [unit for unit in units if unit.policy is not policy]  # those inside have it
     dtypes = {
         whole: (policy.gathered.get(shard) if policy else unit.own_policy.param_dtype)
         or shard.dtype
@@ -120,5 +119,4 @@ def _with_outer_weights(
 
 
 def layout_for(recipe: Recipe, models: Models) -> ScriptLayout:
-    is_any_sharded = units and any(map(is_sharded, models.parameters()))
-    return (ShardedLayout if is_any_sharded else ScriptLayout)(recipe, models)
+    return (ShardedLayout if has_shards(models) else ScriptLayout)(recipe, models)

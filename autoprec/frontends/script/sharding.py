@@ -28,6 +28,11 @@ class Sharding:
         """By that policy."""
         self._refuse = refuse
 
+    @property
+    def needs_meetings(self) -> bool:
+        """Unless this rank is working alone."""
+        return self.is_used and ranks.is_distributed()
+
     def install(self, patches: Patches, on_group: Callable[..., bool]) -> None:
         """`on_group` says whether weights that train in 16 bits are to be stored in fp32."""
 
