@@ -97,7 +97,7 @@ def last_line(words, folder):
 
 
 def overhead(device, target):
-    words = [sys.executable, ROOT / "benchmarks" / "run_overhead.py"]
+    words = [sys.executable, ROOT / "benchmarks" / "run_overhead.py", "--pairs", "1"]
     return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
 

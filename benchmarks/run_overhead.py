@@ -1,19 +1,21 @@
 """A step under `autoprec run`, guard on, against the same recipe written by hand.
 
-    python benchmarks/run_overhead.py [--memory]
+    python benchmarks/run_overhead.py [--memory] [--pairs N] [MODEL ...]
 
 Two processes take turns, A-B-B-A, on a GPU, or else on one thread each in the CPU's own half
 precision. The short steps are bound by the host, as a GPU's often are. `--memory` follows one run
 for 100,000 steps.
 """
 
+import argparse
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -25,17 +27,27 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ANY_BASELINE = Path(__file__).parents[1] / "tests" / "formats" / "2" / "emulated.yaml"
 DTYPES = {"fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 SCALE, SECONDS_PER_TURN = 1024.0, 0.02
-# A block of short steps is as long as the guard's longest pause between looks at the headroom.
-BLOCKS, STEPS_PER_BLOCK, FEWEST_ROUNDS = 5, 500, 25
+OPENING = 50  # steps, with the audits that any run begins with
 # glibc otherwise gives memory back at a threshold that each process arrives at by chance.
 STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-# Blocks, width, batch and the layer between them.
+
+
+class Model(NamedTuple):
+    blocks: int
+    width: int
+    norm: type
+    seconds: float | None
+    """For a step, which the batch is sized to take. Otherwise the batch is 8."""
+    steps: int
+    fused: bool | None = None
+
+
 MODELS = {
-    "shallow": (2, 64, 96, nn.Identity),
-    "deep": (6, 8, 8, nn.LayerNorm),
-    "batch norm": (5, 8, 8, nn.BatchNorm1d),
-    "large": (4, 256, 160, nn.LayerNorm),
-    "tiny": (1, 4, 4, nn.Identity),
+    "shallow": Model(2, 64, nn.Identity, 0.002, 5000),
+    "deep": Model(6, 8, nn.LayerNorm, None, 5000),
+    "batch-norm": Model(5, 8, nn.BatchNorm1d, None, 5000),
+    "fused": Model(10, 8, nn.LayerNorm, None, 5000, fused=True),
+    "large": Model(4, 256, nn.LayerNorm, 0.05, 1000),
 }
 
 
@@ -46,15 +58,15 @@ def clock():
     return time.perf_counter()
 
 
-def train(name, mode=None):
-    """The training script. With `mode`, it is the loop from PyTorch's mixed-precision recipe."""
+def stepper(name, batch, mode):
+    """With `mode`, it is the loop from PyTorch's mixed-precision recipe."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    blocks, width, batch, norm = MODELS[name]
+    blocks, width, norm, *_, fused = MODELS[name]
     layers = [f(width) for _ in range(blocks) for f in (lambda n: nn.Linear(n, n), norm, nn.ReLU)]
     model = nn.Sequential(*layers, nn.Linear(width, 4)).to(DEVICE)
     inputs, labels = torch.randn(batch, width).to(DEVICE), torch.randint(4, (batch,)).to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=fused)
     scaler = torch.amp.GradScaler(DEVICE, SCALE, enabled=mode == "fp16-mixed")
 
     def by_hand():
@@ -68,26 +80,50 @@ def train(name, mode=None):
         nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
 
-    for steps in map(int, sys.stdin):
+    def seconds_per_step(steps):
         start = clock()
         for _ in range(steps):
             by_hand() if mode else plain()
             optimizer.zero_grad()
-        print((clock() - start) / steps, flush=True)
+        return (clock() - start) / steps
+
+    return seconds_per_step
 
 
-def start(*words):
+def train(name, batch, mode=None):
+    """The training script. It takes as many steps as each line of its input says."""
+    take, wall, waited = stepper(name, int(batch), mode), time.perf_counter, 0.0
+    # Audits get a share of the run's time, and the other process's turns are no part of that.
+    time.perf_counter = lambda: wall() - waited
+    idle_since = wall()
+    for steps in map(int, sys.stdin):
+        waited += wall() - idle_since
+        print(take(steps), flush=True)
+        idle_since = wall()
+
+
+def batch_for(name, mode):
+    batch, wanted = 8, MODELS[name].seconds
+    for _ in range(12 if wanted else 0):
+        take = stepper(name, batch, mode)
+        batch = max(8, round(batch * wanted / median(take(1) for _ in range(9))))
+    return batch
+
+
+def start(folder, *words):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    return subprocess.Popen([sys.executable, *words], env=os.environ | STEADY_MALLOC, **pipes)
+    command = [sys.executable, *map(str, words)]
+    return subprocess.Popen(command, cwd=folder, env=os.environ | STEADY_MALLOC, **pipes)
 
 
-def start_under_run(name, mode, baseline):
+def start_under_run(folder, name, batch, mode):
     saved = yaml.safe_load(ANY_BASELINE.read_text())
     saved["recipe"] = {"precision": mode, "autocast_cache": True}
     saved["recipe"] |= {"loss_scale": {"init": SCALE}} if mode == "fp16-mixed" else {}
     saved["hardware"]["kind"] = DEVICE  # so that nothing is emulated
-    baseline.write_text(yaml.safe_dump(saved, sort_keys=False))
-    return start("-m", "autoprec", "run", baseline, "--", sys.executable, __file__, name)
+    Path(folder, "baseline.yaml").write_text(yaml.safe_dump(saved, sort_keys=False))
+    script = (sys.executable, __file__, "--train", name, batch)
+    return start(folder, "-m", "autoprec", "run", "baseline.yaml", "--", *script)
 
 
 def turn(process, steps):
@@ -96,37 +132,60 @@ def turn(process, steps):
     return float(process.stdout.readline())
 
 
-def measure(name, mode, baseline):
-    with start(__file__, name, mode) as by_hand, start_under_run(name, mode, baseline) as hooked:
-        order = (by_hand, hooked, hooked, by_hand)
-        steps = max(1, round(SECONDS_PER_TURN / [turn(one, 3) for one in order][-1]))
-        ratios, times = [], []
-        for _ in range(BLOCKS):
-            rounds = -(-STEPS_PER_BLOCK // (2 * steps)) if steps > 2 else FEWEST_ROUNDS
-            turns = [[turn(one, steps) for one in order] for _ in range(rounds)]
-            a, b, c, d = map(sum, zip(*turns, strict=True))
-            ratios.append((b + c) / (a + d))
-            times.append(1000 * (a + d) / (2 * rounds))
-    return name, mode, median(times), median(ratios), min(ratios), max(ratios)
+def one_pair(name, batch, mode):
+    """Seconds per step by hand, and the ratio of the two total times."""
+    with (
+        TemporaryDirectory() as folder,
+        start(folder, __file__, "--train", name, batch, mode) as by_hand,
+        start_under_run(folder, name, batch, mode) as hooked,
+    ):
+        turn(hooked, OPENING)
+        turn(by_hand, OPENING - 10)
+        steps = max(1, round(SECONDS_PER_TURN / turn(by_hand, 10)))
+        rounds, order = MODELS[name].steps // (2 * steps), (by_hand, hooked, hooked, by_hand)
+        turns = [[turn(one, steps) for one in order] for _ in range(rounds)]
+    a, b, c, d = map(sum, zip(*turns, strict=True))
+    return (a + d) / (2 * rounds), (b + c) / (a + d)
 
 
-def speed(baseline):
-    rows = [measure(name, mode, baseline) for name in list(MODELS)[:-1] for mode in DTYPES]
+def measure(name, mode, pairs):
+    batch = batch_for(name, mode)
+    times, ratios = zip(*(one_pair(name, batch, mode) for _ in range(pairs)), strict=True)
+    return name, mode, 1000 * median(times), median(ratios), min(ratios), max(ratios)
+
+
+def speed(names, pairs):
+    rows = [measure(name, mode, pairs) for name in names for mode in DTYPES]
     headers = ["model", "mode", "by hand, ms", "under run", "lowest", "highest"]
     print(tabulate(rows, headers, "github", floatfmt=["", "", ".1f", *[".3f"] * 3]))
 
 
-def memory(baseline):
-    with start_under_run("tiny", "fp16-mixed", baseline) as hooked:
+def memory():
+    with (
+        TemporaryDirectory() as folder,
+        start_under_run(folder, "shallow", 8, "fp16-mixed") as hooked,
+    ):
         for tenth in range(1, 11):
             turn(hooked, 10_000)
             resident = psutil.Process(hooked.pid).memory_info().rss
             print(f"step {10_000 * tenth:,}: {resident / 2**20:.2f} MiB")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] and sys.argv[1] in MODELS:
-        train(*sys.argv[1:])
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    # Two like processes differ by up to 2%, with where their memory happens to lie.
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--train", nargs="+", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.train:
+        train(*arguments.train)
+    elif arguments.memory:
+        memory()
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            (memory if "--memory" in sys.argv else speed)(Path(folder, "baseline.yaml"))
+        speed(arguments.models, arguments.pairs)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 _SHARE = 0.009
 _FIRST_STEPS = (1, 10, 50)
 _SHORTEST_WAIT = 100
-_ADVANCE = 15  # steps' worth of time, to spend before the run has earned it
+_ADVANCE = 6  # steps' worth of time, to spend before the run has earned it
 _SPARE_AUDITS, _STEPS_FOR_A_SPARE = 3, 500
 
 

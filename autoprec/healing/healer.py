@@ -64,7 +64,7 @@ class Healer:
         self.is_quiet = False
         """Nothing is to be done in this step, unless it goes wrong."""
         self.recording: Recording | None = None
-        self.skips, self._budget, self._signs = Skips(), Budget(), Signs()
+        self.skips, self._budget, self.signs = Skips(), Budget(), Signs()
         self._auditor, self._repairs = Auditor(loop, self._budget), 0
         self._rewinder = Rewinder(precision) if rewinds else None
         self._round: _Round | None = _Round()
@@ -89,7 +89,7 @@ class Healer:
             self._alert_until, self.is_quiet = self._budget.steps + _ALERT_STEPS, False
 
     def note_batch(self, kind: Hashable, tensors: Sequence[Tensor]) -> None:
-        if self._signs.is_new(kind, tensors):
+        if self.signs.is_new(kind, tensors):
             self.ask()
 
     def start_recording(self) -> None:
@@ -112,7 +112,7 @@ class Healer:
                 self._tapes_early |= not step.is_loss
                 self._after_pass(step)
                 if self._round and self._auditor.trusts_eps:
-                    self._signs.note_gradients(self._loop.precision.updater.gradients())
+                    self.signs.note_gradients(self._loop.precision.updater.gradients())
 
     def examine_call(self, step: TapedStep) -> Judgement:
         """One that has raised or is not finite. After `NOT_FINITE`, it has been repaired."""
@@ -135,7 +135,7 @@ class Healer:
         comeback = self._guard.comeback
         if is_skipped and not (math.isfinite(loss) and comeback and not comeback.is_sinking):
             self.alert()
-        elif self._signs.has_loss_risen(loss):
+        elif self.signs.has_loss_risen(loss):
             self.on_sign()
         if not has_news:
             return False
@@ -151,15 +151,15 @@ class Healer:
     def on_sign(self) -> None:
         if self.is_auditing and not self._round and self._budget.take_spare():
             self._own_news().wants_audit = True
-            self._signs.reset()
+            self.signs.reset()
 
     @contextmanager
     def updating(self, optimizer: object) -> Iterator[None]:
         """Around the end of a step, skipped or not."""
         gradients = self._loop.precision.updater.gradients
         with self.recording.tape.paused() if self.recording else nullcontext():
-            self._signs.glance_at(gradients)
-            if self._signs.were_magnified(gradients):
+            self.signs.glance_at(gradients)
+            if self.signs.were_magnified(gradients):
                 self._auditor.trusts_eps, self._own_news().wants_audit = False, True
             yield
         if not ranks.state.is_alone:
@@ -274,7 +274,7 @@ class Healer:
             self._act_on_news()
         if self._loop.precision.holds_scale:
             self._follow_hold()
-        if self._signs.have_sizes_changed(budget.steps):
+        if self.signs.have_sizes_changed(budget.steps):
             self.on_sign()
         if self._rewinder:
             self._rewinder.between_steps(self._guard.step - 1)
@@ -286,7 +286,7 @@ class Healer:
             self.stop_recording()
         elif self._tapes_early:
             self.start_recording()
-        is_busy = self._round or self._news or self.recording or self._signs.is_glancing
+        is_busy = self._round or self._news or self.recording
         self.is_quiet = not (is_busy or budget.steps < self._alert_until)
 
     def _follow_round(self, found: _Round, optimizer: object) -> None:
@@ -297,7 +297,7 @@ class Healer:
         if is_whole or found.steps >= _LONGEST_ROUND:
             self._round = None
             self._auditor.doubts.clear()
-            self._signs.reset()
+            self.signs.reset()
             self._budget.plan()
             if self.is_auditing and ranks.must_agree():
                 self._own_news().due = self._budget.due

@@ -29,7 +29,7 @@ from autoprec.tracing.ranges import RangeWatcher
 
 _WARNING_HEADROOM, _MOST_PERIODS = 8.0, 20
 _OVERFLOWS = (StepOutcome.OVERFLOW, StepOutcome.SCALE_COLLAPSED)
-_READ_ALL_EVERY = 25
+_READ_ALL_EVERY = 100
 _SPIKE_HISTORY, _SPIKE_MIN_HISTORY = 50, 10
 
 

@@ -76,8 +76,11 @@ class Statistics:
         if list(map(id, present := self._present())) != self._identities:
             now = (buffer for buffer in present if buffer is not None and is_writable(buffer))
             return bulk.non_finite(filter(_is_statistic, now), may_write=False)
-        norms = [0 * torch.cat(self._of_norms).sum(dtype=torch.float32)] if self._of_norms else []
-        return [*norms, *bulk.non_finite(self._others, may_write=False)] if self._others else norms
+        flags = bulk.non_finite(self._others, may_write=False) if self._others else []
+        if self._of_norms:
+            total = torch.cat(self._of_norms).sum(dtype=torch.float32)
+            flags.append(total - total)
+        return flags
 
     def spoiled(self) -> list[str]:
         """Those that have come to hold NaN or inf since `take`."""

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, overrides
+from torch.autograd.graph import _engine_run_backward
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 
@@ -106,6 +108,11 @@ def is_built(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
+def is_bare(module: nn.Module) -> bool:
+    """It has neither weights nor parts, as most losses have not."""
+    return not (len(module._parameters) or len(module._modules))
+
+
 def storage_owner(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -119,6 +126,22 @@ def is_captured_or_traced() -> bool:
     """By a CUDA graph, TorchScript or `torch.func`."""
     is_captured = torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
     return is_captured or is_jit_tracing() or is_transforming()
+
+
+def is_plain_backward(loss: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `torch.autograd.backward` has got these from an fp32 scalar's `backward()`."""
+    is_scalar = type(loss) is Tensor and not loss.ndim and loss.dtype == torch.float32
+    has_defaults = len(args) == 3 and args[0] is None and not (args[1] or args[2])
+    is_whole = len(kwargs) == 1 and kwargs.get("inputs", ()) is None
+    return is_scalar and has_defaults and is_whole and loss.requires_grad and not is_transforming()
+
+
+def backward_times(loss: Tensor, factor: float) -> None:
+    """`(factor * loss).backward()` for a plain scalar. As its gradient, the factor takes no op."""
+    gradient = torch.scalar_tensor(factor, dtype=loss.dtype, device=loss.device)
+    _engine_run_backward(
+        (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def is_in_a_custom_function() -> bool:
@@ -176,6 +199,13 @@ class without_fast_path:
 
 
 state_dict_hooks = attrgetter("_optimizer_state_dict_post_hooks")
+
+
+def is_step_watched(optimizer: Optimizer) -> bool:
+    """By a hook or a profiler. If not, torch's wrapper around `step` only takes time."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    shared = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(own or shared) or torch.autograd.profiler._is_profiler_enabled
 
 
 @contextmanager

@@ -13,11 +13,10 @@ from autoprec.step.forwards import widened
 from autoprec.tensors.containers import leaves, map_leaves
 from autoprec.torch_compat import targets
 from autoprec.torch_compat.internals import (
-    child_slots,
     custom_function_call,
+    is_bare,
     op_call_name,
     running_node,
-    weight_slots,
 )
 from autoprec.torch_compat.patching import Function, Patches
 
@@ -53,12 +52,8 @@ class HalfOnly:
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             name = type(module).__name__
-            is_bare = not (len(weight_slots(module)) or len(child_slots(module)))
-            if (
-                is_bare
-                and (self._discovers or name in self.names)
-                and not self._nesting.in_a_kernel
-            ):
+            is_wanted = self._discovers or name in self.names
+            if is_wanted and is_bare(module) and not self._nesting.in_a_kernel:
                 return self._call(name, partial(stock, module), args, kwargs)
             return stock(module, *args, **kwargs)
 

@@ -165,7 +165,7 @@ class HealedRun(RealRun):
         return call
 
     def _hooked_backward(self, stock: Function) -> Function:
-        return self._routine.before_backward(stock, super()._hooked_backward(stock))
+        return self._routine.before_backward(super()._hooked_backward(stock))
 
     def _hooked_step(self, stock: Function) -> Function:
         return self._routine.before_step(stock, super()._hooked_step(stock))

@@ -52,6 +52,7 @@ from autoprec.torch_compat import bulk, targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
 from autoprec.torch_compat.fsdp import View, units
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
+from autoprec.torch_compat.internals import is_bare
 from autoprec.torch_compat.patching import Function, Patches
 
 Backward = Callable[[Tensor], None]
@@ -226,7 +227,7 @@ class Hooks:
             return module in self._outermost
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             self.refuse(AutoprecError(DATA_PARALLEL))
-        if is_redirected(module) or is_wrapper(module) or get_worker_info():
+        if is_bare(module) or is_redirected(module) or is_wrapper(module) or get_worker_info():
             return False
         return self._first_weight(module) is not None
 

@@ -22,7 +22,7 @@ from autoprec.torch_compat.internals import (
     next_hook_number,
 )
 
-_FIRST_CALLS, _SEARCH_EVERY = 3, 25
+_FIRST_CALLS, _SEARCH_EVERY = 3, 100
 _LONGEST_CONTAINER = 64
 
 

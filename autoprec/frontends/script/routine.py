@@ -25,26 +25,33 @@ from autoprec.step import ranks
 from autoprec.taping.handling import Handling
 from autoprec.tensors.batches import tensors_in
 from autoprec.torch_compat.compiler import never_compiled
-from autoprec.torch_compat.internals import is_captured_or_traced
+from autoprec.torch_compat.internals import (
+    backward_times,
+    is_captured_or_traced,
+    is_plain_backward,
+    is_step_watched,
+)
 from autoprec.torch_compat.patching import Function
 
 Place = tuple[int, int] | None
 """Of the script's call: its code's identity, and its instruction."""
 
-_FORM, _IS_NESTED = attrgetter("shape", "device"), attrgetter("is_nested")
+_SHAPE, _DEVICE, _IS_NESTED = map(attrgetter, ("shape", "device", "is_nested"))
+_OWN_FRAMES = 3  # at least, between the script's call and the search for its place
 
 
 class _Known(NamedTuple):
     module: weakref.ref[nn.Module]
     training: bool
-    forms: list[object]
+    shapes: list[torch.Size]
+    devices: list[torch.device]
     how: Handling
 
 
 class Routine:
     def __init__(self, run: RealRun, healer: Healer, checked: CheckedCalls) -> None:
         self._run, self._healer, self._checked = run, healer, checked
-        self._calls: dict[tuple[int, Place], _Known] = {}
+        self._calls: dict[int, dict[Place, _Known]] = {}
         self._optimizer: Callable[[], Optimizer | None] | None = None
         """The only one, while the routine is on."""
 
@@ -55,8 +62,9 @@ class Routine:
         """One that the hooks have reduced."""
         is_listed = how.call in self._run.calls  # any other is reduced only this once
         if is_listed and torch.is_grad_enabled() and not any(map(_IS_NESTED, tensors)):
-            known = _Known(weakref.ref(module), module.training, list(map(_FORM, tensors)), how)
-            self._calls[id(module), _place()] = known
+            shapes, devices = list(map(_SHAPE, tensors)), list(map(_DEVICE, tensors))
+            known = _Known(weakref.ref(module), module.training, shapes, devices, how)
+            self._calls.setdefault(id(module), {})[_place()] = known
 
     def note_step(self, optimizer: Optimizer) -> None:
         """One that the hooks have made."""
@@ -72,19 +80,25 @@ class Routine:
         run, healer = self._run, self._healer
 
         def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            known = self._optimizer and healer.is_quiet and self._calls.get((id(module), _place()))
+            is_on = self._optimizer and healer.is_quiet
+            places = self._calls.get(id(module)) if is_on else None
+            known = places and places.get(_place())
             if not (known and known.module() is module and known.training == module.training):
                 return hooked(module, args, kwargs)
             tensors = tensors_in((args, kwargs) if kwargs else args)
             if (
-                any(map(_IS_NESTED, tensors))
-                or list(map(_FORM, tensors)) != known.forms
-                or not (torch.is_grad_enabled() and run.is_between_calls)
+                not (torch.is_grad_enabled() and run.is_between_calls)
+                or any(map(_IS_NESTED, tensors))
+                or list(map(_DEVICE, tensors)) != known.devices
                 or run.own.autocast.protects
                 or is_captured_or_traced()
             ):
                 return hooked(module, args, kwargs)
             assert known.how.call
+            if healer.signs.is_glancing or list(map(_SHAPE, tensors)) != known.shapes:
+                healer.note_batch(known.how.call, tensors)
+                if not healer.is_quiet:
+                    return hooked(module, args, kwargs)
             run.calls.note_batch(known.how.call, [*args, *kwargs.values()])
             returned = self._checked.call(module, args, kwargs, known.how, tensors)
             if run.may_leak:
@@ -94,27 +108,23 @@ class Routine:
 
         return call
 
-    def before_backward(self, stock: Function, hooked: Function) -> Function:
+    def before_backward(self, hooked: Function) -> Function:
         run, healer = self._run, self._healer
 
         @never_compiled
-        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-            is_one = type(tensors) is Tensor and not tensors.ndim and tensors.dtype == torch.float32
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             is_on = self._optimizer and healer.is_quiet and run.is_between_calls
-            if not (is_on and is_one and tensors.requires_grad and grad_tensors is None):
-                hooked(tensors, grad_tensors, *args, **kwargs)
-                return
-
-            def differentiate(factor: float) -> None:  # as its gradient, the scale takes no op
-                run.differentiate(stock, tensors, torch.full_like(tensors, factor), *args, **kwargs)
-
-            run.hand_over_calls()
-            run.precision.backward_from(_place(), tensors, differentiate)
+            if is_on and is_plain_backward(tensors, args, kwargs):
+                run.hand_over_calls()
+                times = partial(run.differentiate, backward_times, tensors)
+                run.precision.backward_from(_place(), tensors, times)
+            else:
+                hooked(tensors, *args, **kwargs)
 
         return backward
 
     def before_step(self, stock: Function, hooked: Function) -> Function:
-        run, healer = self._run, self._healer
+        run, healer, bare = self._run, self._healer, vars(stock)["__wrapped__"]
 
         @wraps(stock)
         @never_compiled
@@ -124,9 +134,11 @@ class Routine:
                 return hooked(optimizer, *args, **kwargs)
             if (loss := run.precision.loss_of_a_clean_step()) is None:
                 return hooked(optimizer)
+            healer.signs.glance_at(run.precision.updater.gradients)
+            update = partial(stock if is_step_watched(optimizer) else bare, optimizer)
             run.is_stepping = True
             try:
-                result = run.precision.update_cleanly(optimizer, partial(stock, optimizer))
+                result = run.precision.update_cleanly(optimizer, update)
             finally:
                 run.is_stepping = False
             healer.hear_of_a_clean_step(loss, optimizer)
@@ -137,7 +149,7 @@ class Routine:
 
 
 def _place() -> Place:
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(_OWN_FRAMES)
     while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return (id(frame.f_code), frame.f_lasti) if frame else None
