@@ -66,7 +66,7 @@ def stepper(name, batch, mode):
     layers = [f(width) for _ in range(blocks) for f in (lambda n: nn.Linear(n, n), norm, nn.ReLU)]
     model = nn.Sequential(*layers, nn.Linear(width, 4)).to(DEVICE)
     inputs, labels = torch.randn(batch, width).to(DEVICE), torch.randint(4, (batch,)).to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=fused)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=fused if mode else None)
     scaler = torch.amp.GradScaler(DEVICE, SCALE, enabled=mode == "fp16-mixed")
 
     def by_hand():
@@ -120,6 +120,7 @@ def start_under_run(folder, name, batch, mode):
     saved = yaml.safe_load(ANY_BASELINE.read_text())
     saved["recipe"] = {"precision": mode, "autocast_cache": True}
     saved["recipe"] |= {"loss_scale": {"init": SCALE}} if mode == "fp16-mixed" else {}
+    saved["recipe"]["fused_optimizer"] = bool(MODELS[name].fused)
     saved["hardware"]["kind"] = DEVICE  # so that nothing is emulated
     Path(folder, "baseline.yaml").write_text(yaml.safe_dump(saved, sort_keys=False))
     script = (sys.executable, __file__, "--train", name, batch)

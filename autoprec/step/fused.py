@@ -1,6 +1,7 @@
 """Taking a step of one of torch's optimizers with its fused kernel."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autoprec.torch_compat.compiler import is_counted
+
+_GRADIENT, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
 
 
 def has_faulty_kernel(group: Mapping[str, Any]) -> bool:
@@ -26,12 +29,16 @@ def prepare_for_fusing(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
     if group.get("differentiable"):
         return False
     weights = [weight for weight in group["params"] if weight.grad is not None]
-    if any(weight.grad.is_sparse or not weight.is_floating_point() for weight in weights):
+    gradients = list(map(_GRADIENT, weights))
+    if any(map(_IS_SPARSE, gradients)) or not all(map(Tensor.is_floating_point, weights)):
         return False
     states = [optimizer.state.get(weight, {}) for weight in weights]
     # SGD's kernel starts the momentum of all its weights at once, or of none.
     if "momentum" in group and len({s.get("momentum_buffer") is None for s in states}) > 1:
         return False
+    kept = [value for state in states for value in state.values() if isinstance(value, Tensor)]
+    if _are_alike([*weights, *kept]) and all(map(Tensor.is_contiguous, gradients)):
+        return True
     for weight, state in zip(weights, states, strict=True):
         strides = weight.stride()
         if weight.grad.stride() != strides:
@@ -45,6 +52,12 @@ def prepare_for_fusing(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
             elif value.stride() != strides and value.shape == weight.shape:
                 state[key] = _laid_out_like(weight, value)
     return all(weight.grad.stride() == weight.stride() for weight in weights)
+
+
+def _are_alike(tensors: list[Tensor]) -> bool:
+    """The usual case, in half the time: all in the default layout, and on one device."""
+    devices = set(map(Tensor.get_device, tensors))
+    return len(devices) == 1 and all(map(Tensor.is_contiguous, tensors))
 
 
 def _laid_out_like(weight: Tensor, values: Tensor) -> Tensor:

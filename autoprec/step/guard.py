@@ -184,15 +184,15 @@ class StepGuard:
         self._end_step()
 
     def hear_later(self, read: Callable[[], list[float]]) -> None:
-        """The device has decided. `read` gives the overflow, the loss, and any rank's news."""
+        """The device has decided. `read` gives its flag, the loss, and any rank's news."""
         self._unheard = read, self._end_step()
 
     def catch_up(self) -> None:
         """Before the next update, so that a faulty step is saved with the weights that it had."""
         if self._unheard:
             (read, step), self._unheard = self._unheard, None
-            overflow, loss, *news = read()
-            fault = self._fault(decide_step(None, math.inf if overflow else 0.0, loss), loss)
+            is_faulty, loss, *news = read()
+            fault = self._fault(decide_step(None, math.inf if is_faulty else 0.0, loss), loss)
             is_dropped = self.listener and self.listener.hear(
                 loss, is_skipped=bool(fault), has_news=any(news) if news else self.has_news
             )

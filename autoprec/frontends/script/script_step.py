@@ -96,12 +96,14 @@ class ScriptPrecision(Precision):
         if not (can_wait and can_skip):
             return super().conclude(step)
         with torch.no_grad():
-            overflow = self._total(bulk.non_finite(self.updater.gradients()))
-            loss = self._total(self._losses) / len(self._losses)
-            news = [self._news()] if ranks.must_agree() else []
-            overflow, loss, *news = self._of_all_ranks(overflow, loss, *news)
-            is_faulty = (overflow + 0 * loss != 0).float()
-        guard.hear_later(read_later([overflow, loss, *news]))
+            losses = self._losses
+            loss = losses[0] if len(losses) == 1 else self._total(losses) / len(losses)
+            flags = bulk.non_finite([*self.updater.gradients(), loss - loss])
+            is_faulty, news = self._total(flags), [self._news()] if ranks.must_agree() else []
+            if len(flags) > 1 or news:
+                is_faulty, loss, *news = self._of_all_ranks(is_faulty, loss, *news)
+                is_faulty = (is_faulty != 0).float()
+        guard.hear_later(read_later([is_faulty, loss, *news]))
         self.update(step, unless=is_faulty)
         return True
 
