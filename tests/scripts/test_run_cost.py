@@ -134,3 +134,72 @@ def test_the_short_cut_does_not_reduce_an_evaluation_that_once_had_the_steps_bat
     """
     printed = run({"precision": "bf16-mixed"}, script(loop, set_up="")).stdout
     assert printed == "torch.bfloat16 torch.float32\n"
+
+
+def test_slices_of_a_sequential_are_put_under_the_recipe_once(script, run):
+    loop = """
+    from autoprec.frontends.script.hooks import Hooks
+    install, installs, dtypes = Hooks.install_recipe, [], set()
+    Hooks.install_recipe = lambda hooks: installs.append(step) or install(hooks)
+    model[3].register_forward_hook(lambda layer, args, result: dtypes.add(result.dtype))
+    for step in range(9):
+        x, y = batch()
+        dtypes.clear()
+        optimizer.zero_grad()
+        F.cross_entropy(model[2:](model[:2](x)), y).backward()
+        optimizer.step()
+    print(max(installs) < 3, *dtypes)
+    """
+    assert run({"precision": "bf16-mixed"}, script(loop)).stdout == "True torch.bfloat16\n"
+
+
+def test_the_short_cut_keeps_a_step_in_sight_of_hooks_and_of_the_profiler(script, run):
+    loop = """
+    def train(steps):
+        for _ in range(steps):
+            x, y = batch()
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    train(15)
+    with torch.profiler.profile() as profile:
+        train(2)
+    print(sum(event.name == "Optimizer.step#Adam.step" for event in profile.events()))
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook,
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook,
+    ):
+        calls = []
+        with register(lambda *_: calls.append(1)):
+            train(3)
+        print(len(calls))
+    """
+    assert run({"precision": "bf16-mixed"}, script(loop)).stdout.split() == ["2", *"3333"]
+
+
+def test_the_short_cut_heeds_the_arguments_of_backward(script, run):
+    loop = """
+    for step in range(15):
+        x, y = batch()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    def gradients(*passes):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        for arguments in passes:
+            loss.backward(**arguments)
+        return model[0].bias.grad, model[3].bias.grad
+
+    first, last = gradients({})
+    print(torch.allclose(gradients({"retain_graph": True}, {})[0], 2 * first))
+    print(torch.allclose(gradients({"gradient": torch.tensor(2.0)})[1], 2 * last, atol=1e-4))
+    print(gradients({"inputs": [model[3].bias]})[0], end=" ")
+    print(gradients({"create_graph": True})[0].grad_fn is None)
+    """
+    recipe = {"precision": "fp16-mixed", "loss_scale": {"init": 256}}
+    assert run(recipe, script(loop)).stdout == "True\nTrue\nNone False\n"

@@ -242,7 +242,7 @@ class Hooks:
             self.adopt(inner := unwrapped(module))
             arguments = [*args, *kwargs.values()]
             how = self.reduction.handling_of(module, arguments, of_all=self.reduces_all)
-            if not how.left_alone and inner not in self.models.reduced:
+            if not (how.left_alone or self.models.is_reduced(inner)):
                 self.reduce(inner)
                 if self.calls.are_left_alone:
                     how = self.reduction.as_written(module, how.call)
@@ -262,7 +262,7 @@ class Hooks:
             self.models.reduced.update(self.models.children())
         elif not self.models.reduced:
             self.models.reduced.update(m for n, m in self.models.named_modules() if n in listed)
-        self.models.reduced.add(module)
+        self.models.reduced.update(self.models.lasting_parts(module))
         self.leaks.note_model(self.models)
         if self.models.reduced_weights() != before:
             self.install_recipe()

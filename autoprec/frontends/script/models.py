@@ -135,6 +135,15 @@ class Models(nn.Module):
             return names[module]
         return "+".join(names.get(child, "") for child in module.children())
 
+    def lasting_parts(self, module: nn.Module) -> list[nn.Module]:
+        """Itself, unless it is made anew for each call, as a slice of a Sequential is."""
+        if module in self._known or next(module.parameters(recurse=False), None) is not None:
+            return [module]
+        return [part for child in module.children() for part in self.lasting_parts(child)]
+
+    def is_reduced(self, module: nn.Module) -> bool:
+        return module in self.reduced or all(p in self.reduced for p in self.lasting_parts(module))
+
     def adopt(self, module: nn.Module | None) -> bool:
         """Take in the model that `module` is part of, the trained models, and copies of those.
 
@@ -210,11 +219,9 @@ class Models(nn.Module):
         return {name: t.detach() for name, t in (*self.named_parameters(), *self.named_buffers())}
 
     def _is_new(self, module: nn.Module) -> bool:
-        """A slice of a Sequential is made anew for each call, and has nothing new in it."""
-        if module in self._known or next(module.parameters(), None) is None:
+        if module in self._known:
             return False
-        has_own_weights = next(module.parameters(recurse=False), None) is not None
-        return has_own_weights or any(map(self._is_new, module.children()))
+        return any(part not in self._known for part in self.lasting_parts(module))
 
     def _name(
         self, models: list[nn.Module], variables: dict[int, str], stepped: set[Tensor]
