@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -134,7 +134,17 @@ class Healed(Applied):
             self.healer.note_batch(None, tensors_in(batch))
             if self._is_training:
                 self.healer.start_recording()
-        return batch if self._has_fallen_back else super().cast(batch)
+        if self._has_fallen_back:
+            return batch
+        if not (self.healer.recording and self.layout.mode.half_weights):
+            return super().cast(batch)
+        tape = self.healer.recording.tape
+        with tape.paused():
+            cast = super().cast(batch)
+            for whole, half in zip(tensors_in(batch), tensors_in(cast), strict=True):
+                if half is not whole:  # an audit in fp32 must start from the unrounded values
+                    tape.note_op(Layout.cast, whole, half)
+        return cast
 
     def backpropagate(self, loss: Tensor, backward: Callable[[Tensor], Any]) -> None:
         try:
@@ -223,5 +233,7 @@ class _OwnStep(TapedStep):
         return super().forward([cast(t) if t.itemsize == 2 else t for t in batch], layout)
 
     def run(self, node: Node, value_of: Callable[[Source], Tensor], layout: Layout) -> Results:
+        if node.function is Layout.cast:
+            node = replace(node, function=layout.cast)
         with nullcontext() if node.handling.left_alone else layout.training():
             return super().run(node, value_of, layout)

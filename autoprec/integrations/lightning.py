@@ -1,7 +1,8 @@
 """A Lightning precision plugin that carries a whole recipe."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule, plugins, strategies
@@ -19,6 +20,7 @@ from autoprec.step.guard import Guard
 from autoprec.step.layout import Layout
 from autoprec.step.updater import Updater
 from autoprec.step.wrappers import unwrap
+from autoprec.torch_compat.patching import Patches
 
 __all__ = ["RecipePrecision"]
 
@@ -72,17 +74,24 @@ class RecipePrecision(plugins.Precision):
             self._has_gradients = False
         return model, optimizers, lr_schedulers
 
-    def convert_input(self, data: Any) -> Any:
-        if self._step and cast(LightningModule, self._step.model).trainer.training:
-            return self._step.cast(data)
-        return data
-
     def forward_context(self) -> AbstractContextManager[None]:
         return self._layout.left_alone() if self._layout else nullcontext()
 
-    def train_step_context(self) -> Any:
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        """The batch is cast here and not in `convert_input`, so that audits have it whole."""
         assert self._step
-        return self._step.training()
+        step, module = self._step, cast(LightningModule, self._step.model)
+        own = module.training_step
+
+        @wraps(own)
+        def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            is_a_loader = isinstance(batch, Iterator)  # for a step that takes `dataloader_iter`
+            return own(batch if is_a_loader else step.cast(batch), *args, **kwargs)
+
+        with step.training(), Patches() as patches:
+            patches.set_attribute(module, "training_step", training_step)
+            yield
 
     def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any

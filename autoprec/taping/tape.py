@@ -131,6 +131,10 @@ class Tape(PausableMode):
             self._writers[storage_owner(results["written"])] = node
         return returned
 
+    def note_op(self, function: Any, argument: Tensor, result: Tensor) -> None:
+        """One that has been made already, and would otherwise leave only a constant."""
+        self.run(self.node_for(function, (argument,), {}), (argument,), {}, lambda: result)
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -72,6 +72,27 @@ def test_a_healed_run_ends_where_fp32_does(project):
     assert (healed - true).abs().max() < 0.005 < 0.05 < (plain - true).abs().max()
 
 
+@pytest.mark.parametrize(
+    ("mode", "factor", "offset"),
+    [("fp16-master", 4e4, 0), ("fp16-true", 4e4, 0), ("bf16-true", 1, 4096)],
+)
+def test_a_batch_that_the_cast_spoils_is_not_called_bad_data(project, capsys, mode, factor, offset):
+    def final_loss(recipe):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 2))
+        precision = autoprec.apply(recipe, model, torch.optim.SGD(model.parameters(), 0.5))
+        for x, labels, _ in 3 * BATCHES:
+            with precision.autocast():
+                batch = precision.cast(x.T * factor + offset)
+                loss = F.cross_entropy(model(batch.T), labels)
+            precision.backward(loss)
+            precision.step()
+        return loss.item()
+
+    assert final_loss(mode) == pytest.approx(final_loss("fp32"), rel=0.05)
+    assert "step 1: from here on, training runs as it is written" in capsys.readouterr().err
+
+
 def test_a_relu_that_rounding_flips_by_chance_is_no_fault(project):
     model = nn.Sequential(nn.Linear(2, 1, bias=False), nn.ReLU())
     model[0].weight.data[0] = torch.tensor([1.0001, -1.0])
@@ -105,7 +126,14 @@ def test_a_block_with_no_backward_leaves_torch_as_it_was_but_for_one_idle_mode(p
     assert torch._C._len_torch_function_stack() == 1
 
 
-def test_the_lightning_plugin_repairs(project, capsys):
+@pytest.mark.parametrize(
+    ("mode", "offset", "repair"),
+    [
+        ("bf16", 0, "step 10: from here on, 'net.late' stays in fp32"),
+        ("fp16-master", 1e5, "step 1: from here on, training runs as it is written"),
+    ],
+)
+def test_the_lightning_plugin_repairs(project, capsys, mode, offset, repair):
     lightning = pytest.importorskip("lightning")
     from autoprec.integrations.lightning import RecipePrecision
 
@@ -113,6 +141,9 @@ def test_the_lightning_plugin_repairs(project, capsys):
         def __init__(self):
             super().__init__()
             self.net = Network("bf16")
+
+        def on_after_batch_transfer(self, batch, _):
+            return batch[0] + offset, *batch[1:]
 
         def training_step(self, batch):
             return self.net(*batch)["loss"]
@@ -122,10 +153,10 @@ def test_the_lightning_plugin_repairs(project, capsys):
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=1, plugins=[RecipePrecision("bf16")], **quiet
+        accelerator="cpu", max_epochs=1, plugins=[RecipePrecision(mode)], **quiet
     )
     trainer.fit(Module(), torch.utils.data.DataLoader(BATCHES, batch_size=None))
-    assert "step 10: from here on, 'net.late' stays in fp32" in capsys.readouterr().err
+    assert repair in capsys.readouterr().err
 
 
 def test_the_trainer_plugin_repairs(project, capsys):
