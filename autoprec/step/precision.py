@@ -130,7 +130,9 @@ class Precision:
         if self.guard:
             self.guard.remember_loss(self._losses[-1])
         scale = self.loss_scale
-        leaves = [*self._all_leaves(), *others, *retained()] if self.scaler else []
+        leaves = self._all_leaves() if self.scaler else []
+        if self.scaler and (more := [*others, *retained()]):
+            leaves = list(dict.fromkeys([*leaves, *more]))  # none may be unscaled twice
         if earlier := _gradients(leaves):
             with torch.no_grad():
                 bulk.multiply_(earlier, scale)
@@ -249,8 +251,9 @@ class Precision:
 
     def _all_leaves(self) -> list[Tensor]:
         """The model's weights, and any other that an optimizer steps."""
-        if self._leaves[0] != (sizes := self.updater.sizes):
-            self._leaves = sizes, list(dict.fromkeys([*self._weights, *self.updater.parameters]))
+        stepped = self.updater.parameters
+        if self._leaves[0] != (identities := list(map(id, stepped))):
+            self._leaves = identities, list(dict.fromkeys([*self._weights, *stepped]))
         return self._leaves[1]
 
     def _glance_at(self, overflows: list[Tensor], *, shared: bool = False) -> Reading:

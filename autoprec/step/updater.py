@@ -126,14 +126,9 @@ class Updater:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
-    def sizes(self) -> list[int]:
-        """Of the groups."""
-        alive = filter(None, map(weakref.ref.__call__, self._optimizers))
-        return [len(group["params"]) for optimizer in alive for group in optimizer.param_groups]
-
-    @property
     def parameters(self) -> list[Tensor]:
-        return [p for group in self.groups for p in group["params"]]
+        alive = filter(None, map(weakref.ref.__call__, self._optimizers))
+        return [p for one in alive for group in one.param_groups for p in group["params"]]
 
     def state_of(self, parameter: Tensor) -> dict[str, Any]:
         states = (optimizer.state.get(parameter) for optimizer in self.optimizers)

@@ -15,6 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
@@ -130,6 +134,8 @@ class Hooks:
             targets.STEP_DECORATOR,
             lambda decorate: staticmethod(lambda step: self._hooked_step(decorate(step))),
         )
+        patches.enter_context(register_module_module_registration_hook(self._note_part))
+        patches.enter_context(register_module_parameter_registration_hook(self._note_part))
         self.own.autocast.install(patches, self._is_in_a_model, lambda: self._layout.device.type)
         disarm_grad_scalers(patches, lambda: self.precision.scaler)
         allow_uneven_ranks(patches, self.precision)
@@ -153,6 +159,8 @@ class Hooks:
             self._outermost[module] = how
             if how.left_alone:
                 self._left_alone.add(module)
+        if self.precision.scaler and not (self.replaying or self._in_backward):
+            self.precision.strays.note_arguments((*args, *kwargs.values()))
         self._nesting.in_a_model = True
         try:
             return self._layout.call(self.stock_call, module, args, kwargs, how)
@@ -278,9 +286,9 @@ class Hooks:
 
     @property
     def is_between_calls(self) -> bool:
-        """The script itself is running, and has made no optimizer since its last call."""
+        """The script itself is running, and has changed no model or optimizer of late."""
         is_inside = self._nesting.in_a_model or self._in_backward or self.is_stepping
-        return not (is_inside or self.replaying or self.models.has_new_optimizer)
+        return not (is_inside or self.replaying or self.models.are_out_of_date)
 
     def _first_weight(self, module: nn.Module) -> Tensor | None:
         """Looking for it again on each call would take as long as a small layer does."""
@@ -300,6 +308,14 @@ class Hooks:
             scope.left_alone = all(how.left_alone for how in self._outermost.values())
             stack.callback(setattr, scope, "left_alone", False)
             yield
+
+    def _note_part(self, owner: nn.Module, name: str, part: nn.Module | Tensor | None) -> None:
+        """A script may give a model a new head, or a new weight, at any step."""
+        if torch.compiler.is_compiling() or self.replaying or not self.models.may_hold(owner):
+            return
+        self.precision.strays.look_again()
+        if isinstance(part, nn.Module) and not self._is_in_a_model():
+            self.models.are_out_of_date |= self.models.is_new(part)
 
     def _is_idle(self, optimizer: Optimizer) -> bool:
         """Also where a distributed checkpoint has it set up its state, on gradients of zero."""
@@ -380,7 +396,7 @@ class Hooks:
                 run(tensors, grad_tensors)
                 return
             with self.hook():
-                if self.models.has_new_optimizer:
+                if self.models.are_out_of_date:
                     self.adopt(None)
                 with self._lone_work.backward(loss):
                     self.backward(loss, run)
@@ -418,7 +434,7 @@ class Hooks:
                     update()
                     return result
                 with self.hook():
-                    if self.models.has_new_optimizer:
+                    if self.models.are_out_of_date:
                         self.adopt(None)
                     if not self.models.has_stepped(optimizer):
                         self._widen_idle_weights(optimizer)

@@ -28,6 +28,7 @@ class Models(nn.Module):
         self._roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._identities: set[int] = set()
         self._bare_weights: Any = WeakIdKeyDictionary()
         self.on_dropped: Callable[[], None] = lambda: None
         """Told when the script has freed a model."""
@@ -35,7 +36,7 @@ class Models(nn.Module):
         self._main: str | None = None
         self._originals: dict[str, str] = {}
         self._loose: list[tuple[str, Tensor]] = []
-        self.has_new_optimizer = False
+        self.are_out_of_date = False
         self._have_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._retired: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._early: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -80,7 +81,7 @@ class Models(nn.Module):
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
             self._optimizers.append(weakref.ref(optimizer))
-        self.has_new_optimizer = True
+        self.are_out_of_date = True
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if not isinstance(weight, nn.Parameter):
                 self._bare_weights[weight] = None
@@ -122,7 +123,7 @@ class Models(nn.Module):
 
     def note_sharding(self) -> None:
         """FSDP replaces a model's weights, so they must be looked for again."""
-        self.has_replicas = self.has_new_optimizer = True
+        self.has_replicas = self.are_out_of_date = True
 
     def are_replicated(self, weights: Iterable[Tensor]) -> bool:
         """Whether DDP or FSDP averages the gradient of any."""
@@ -141,6 +142,15 @@ class Models(nn.Module):
             return [module]
         return [part for child in module.children() for part in self.lasting_parts(child)]
 
+    def may_hold(self, module: nn.Module) -> bool:
+        """By identity, since a module that is still being built may have no hash yet."""
+        return id(module) in self._identities
+
+    def is_new(self, module: nn.Module) -> bool:
+        return module not in self._known and any(
+            part not in self._known for part in self.lasting_parts(module)
+        )
+
     def is_reduced(self, module: nn.Module) -> bool:
         return module in self.reduced or all(p in self.reduced for p in self.lasting_parts(module))
 
@@ -149,10 +159,10 @@ class Models(nn.Module):
 
         Returns whether anything has changed.
         """
-        if not (self.has_new_optimizer or (module is not None and self._is_new(module))):
+        if not (self.are_out_of_date or (module is not None and self.is_new(module))):
             return False
         self._searches += 1
-        self.has_new_optimizer = False
+        self.are_out_of_date = False
         live = live_models() if self._searches <= _MOST_SEARCHES else list(self.children())
         live = [model for model in live if not isinstance(model, Models)]
         stepped, variables = set(self.stepped()), variable_names()
@@ -172,6 +182,7 @@ class Models(nn.Module):
         self._name(wanted, variables, stepped)
         self._assign_roles(stepped, variables)
         self._known = weakref.WeakSet(self.modules())
+        self._identities = set(map(id, self._known))
         return True
 
     def modules_named(self, names: Iterable[str]) -> tuple[str, ...]:
@@ -217,11 +228,6 @@ class Models(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         return {name: t.detach() for name, t in (*self.named_parameters(), *self.named_buffers())}
-
-    def _is_new(self, module: nn.Module) -> bool:
-        if module in self._known:
-            return False
-        return any(part not in self._known for part in self.lasting_parts(module))
 
     def _name(
         self, models: list[nn.Module], variables: dict[int, str], stepped: set[Tensor]

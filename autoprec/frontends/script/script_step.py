@@ -15,6 +15,7 @@ from autoprec.frontends.script.discovery import kind_of
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
 from autoprec.frontends.script.sharded_layout import layout_for
+from autoprec.frontends.script.strays import Strays
 from autoprec.recipes.recipe import Recipe
 from autoprec.step import ranks
 from autoprec.step.gradient_hooks import follow_hooks, retained
@@ -23,10 +24,10 @@ from autoprec.step.own_form import open_swaps
 from autoprec.step.precision import Precision, Times
 from autoprec.step.statistics import Statistics
 from autoprec.step.updater import Updater
-from autoprec.taping.graph import leaves_of
 from autoprec.tensors.ops import read_later
 from autoprec.torch_compat import bulk
 from autoprec.torch_compat.dtensors import local
+from autoprec.torch_compat.fsdp import units
 from autoprec.torch_compat.internals import sparse_values
 
 # Moves no weight. Zero would make 0/0 where the script divides a gradient by its norm.
@@ -48,7 +49,7 @@ class ScriptPrecision(Precision):
         super().__init__(recipe, self._layout_for(recipe), guard=guard)
         self._updaters: weakref.WeakKeyDictionary[Optimizer, Updater] = weakref.WeakKeyDictionary()
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._sites_without_strays: set[object] = set()
+        self.strays = Strays()
         self._last_losses: list[Tensor] = []
         self._must_wait = False
         """For the device, as the last step had to."""
@@ -132,11 +133,13 @@ class ScriptPrecision(Precision):
         The script may use the gradients before any step, as SAM does. So those that overflow are
         blanked at once, and the step is skipped later.
         """
+        if self._losses:
+            self._forget_a_dropped_pass()
         if not self.scaler:
             self._backpropagate(loss, times, ())
             return
         unpaid, self._has_stepped = [] if self._has_stepped else self._overflows, False
-        strays = self._strays(loss, site)
+        strays = self.strays.of(loss, site, self._weights)
         self._backpropagate(loss, times, strays)
         glance = self._glance_at(self._overflows)
         self._last_overflowed = not math.isfinite(glance.gradient_norm)
@@ -145,7 +148,7 @@ class ScriptPrecision(Precision):
             return
         if ranks.state.are_uneven:  # only an inf that DDP passes on can tell the others
             return
-        for leaf in (*self._weights, *strays, *retained()):
+        for leaf in (*self._all_leaves(), *strays, *retained()):
             if leaf.grad is not None:
                 _blank(leaf.grad)
         # No step may ever come, if the script updates these weights in a way of its own.
@@ -214,13 +217,14 @@ class ScriptPrecision(Precision):
                 self._kept.update(module for path, module in late.named_modules() if path in paths)
         return tuple(name for name, module in modules.items() if module in self._kept)
 
-    def _strays(self, loss: Tensor, site: object) -> list[Tensor]:
-        """Other tensors that get a gradient, such as the input of an adversarial attack."""
-        if site in self._sites_without_strays:
-            return []
-        if not (strays := list(leaves_of(loss) - set(self._weights))):
-            self._sites_without_strays.add(site)
-        return strays
+    def _forget_a_dropped_pass(self) -> None:
+        """A script may throw away a NaN loss's gradients. The next batch is not to blame."""
+        gradients = self.updater.gradients()
+        # Asking waits for the device. FSDP may be keeping the gradients to itself.
+        is_suspect = self._last_overflowed or not (gradients or units)
+        if is_suspect and not (self.is_loss_finite() or any(local(g).any() for g in gradients)):
+            self._losses.clear()
+            self._overflows = []
 
 
 def _blank(gradient: Tensor) -> None:
