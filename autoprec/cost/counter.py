@@ -24,6 +24,7 @@ from autoprec.cost.traffic import (
     reduces_rows,
     whole,
 )
+from autoprec.step.half_base import Recast
 from autoprec.tensors.ops import computes_values, op_name
 from autoprec.torch_compat.internals import (
     TorchDispatchMode,
@@ -39,6 +40,8 @@ Phase = Literal["forward", "backward", "update"]
 # The host needs these results to go on: a number, or the shape of what they return.
 _WAITS = frozenset({"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"})
 _ASK_DEVICE = torch.ops.prim.device.default
+# Python handles each op on a cast base weight, in about the time of a launch. An assumption.
+_HOST_OPS_OF_A_RECAST = 14
 
 
 class Counter(TorchDispatchMode):
@@ -68,6 +71,8 @@ class Counter(TorchDispatchMode):
         if op is _ASK_DEVICE:  # as torch does of fake tensors, several times for each op
             return args[0].device
         if any(map(is_wrapper_subclass, types)):
+            if Recast in types and not (self._muted or self.region.is_running()):
+                self._host_ops += _HOST_OPS_OF_A_RECAST
             return NotImplemented  # a wrapper, such as an fp8 tensor, comes back with plain ops
         result = op(*args, **(kwargs or {}))
         node = running_node()

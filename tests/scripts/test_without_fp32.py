@@ -127,6 +127,16 @@ def test_a_frozen_base_keeps_its_bits_and_is_evaluated_as_written(script, run, m
     assert printed == [f"torch.{dtype}", "torch.bfloat16", "torch.bfloat16", "True"]
 
 
+def test_a_script_with_a_half_base_is_not_said_to_train_in_fp32(script):
+    set_up = """
+    model = nn.Sequential(network(16, 16).bfloat16().requires_grad_(False), nn.Linear(16, 4))
+    model[0].register_forward_pre_hook(lambda base, x: x[0].to(base[0].weight.dtype))
+    model[0].register_forward_hook(lambda _, __, output: output.float())
+    optimizer = torch.optim.Adam(model[1].parameters(), lr=5e-3)
+    """
+    assert autoprec.estimate(script(set_up=set_up), target="a100").today == "bf16-mixed"
+
+
 def test_a_model_that_device_map_has_spread_is_refused(script, tune):
     set_up = """
     model = network()

@@ -207,6 +207,8 @@ class Hooks:
     def install_recipe(self) -> None:
         self._first_weights.clear()
         self.own.note_weights(self.models)
+        for model in self.models.trained:
+            self.own.note_base(model)
         self.own.replace_tf32(self.precision.recipe.precision, strict=self.strict)
         self.precision.install()
         self.weight_reads.weights_have_moved()

@@ -1,10 +1,14 @@
 """The script's own autocast, GradScaler and TF32 switches: noted, and replaced by the recipe."""
 
+from collections import Counter
+from itertools import filterfalse
+
 import torch
 from torch import nn
 
 from autoprec.frontends.script.own_autocast import OwnAutocast
 from autoprec.recipes.modes import Mode
+from autoprec.step.half_base import is_half_base, is_packed
 from autoprec.step.own_form import own_dtype
 from autoprec.torch_compat.tf32_switches import allow_tf32, tf32_allowed
 
@@ -41,6 +45,13 @@ class OwnPrecision:
         dtypes = {own_dtype(weight) for weight in model.parameters() if weight.requires_grad}
         for dtype in dtypes & _TRUE.keys():
             self.note(_TRUE[dtype])
+
+    def note_base(self, model: nn.Module) -> None:
+        """Adapters on a frozen half base compute mostly in its dtype, with no autocast."""
+        sizes = Counter[torch.dtype | None]()
+        for weight in filterfalse(is_packed, model.parameters()):
+            sizes[weight.dtype if is_half_base(weight, in_fp32=False) else None] += weight.numel()
+        self.note_dtype(max(sizes, key=sizes.__getitem__, default=None))
 
     def replace_tf32(self, mode: Mode, *, strict: bool = False) -> None:
         if is_on := tf32_allowed("matmul"):
