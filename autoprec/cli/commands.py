@@ -106,9 +106,11 @@ def run(
     The command's files, streams, signals and exit status are its own.
     """
     from autoprec.cli.run import run_tuned, run_untuned
+    from autoprec.jobs import notebook
 
     options = {"guard": not no_guard, "rewind": rewind}
-    if "--" in sys.argv and len(sys.argv) - sys.argv.index("--") > len(words):
+    is_a_command = "--" in sys.argv and len(sys.argv) - sys.argv.index("--") > len(words)
+    if is_a_command or ((target or precision) and words[0].endswith(notebook.SUFFIX)):
         run_untuned(words, target, precision, **options)
     if target or precision or (shutil.which(words[0]) and not Path(words[0]).exists()):
         raise AutoprecError(

@@ -67,6 +67,12 @@ def test_a_notebook_runs_in_its_own_folder_with_its_magics(script, run, project)
     assert (project / "lab" / "here.txt").read_text() == "made\n"
 
 
+def test_a_notebook_with_a_target_needs_no_baseline(script, command, project):
+    script(SAYS_ITS_DTYPE.replace("STEPS", "1"))
+    path = notebook(project, (project / "train.py").read_text())
+    assert command("run", "--target", "t4", path).stdout == "torch.float16\n"
+
+
 @pytest.mark.slow
 def test_a_notebook_is_tuned_and_checked(script, tune, project):
     script()

@@ -36,6 +36,7 @@ from autoprec.frontends.script.frameworks import (
 from autoprec.frontends.script.leaked_halves import LeakedHalves
 from autoprec.frontends.script.model_calls import ScriptLayout
 from autoprec.frontends.script.models import Models
+from autoprec.frontends.script.optimizer_steps import after_the_closure, is_idle
 from autoprec.frontends.script.own_precision import OwnPrecision
 from autoprec.frontends.script.reduction import Reduction
 from autoprec.frontends.script.refusals import DATA_PARALLEL, STEP_IN_BACKWARD, require_no_capture
@@ -52,7 +53,7 @@ from autoprec.step.precision import scaling
 from autoprec.step.updater import Updater, needs_closure
 from autoprec.taping.graph import as_one_loss
 from autoprec.taping.handling import Handling
-from autoprec.torch_compat import bulk, targets
+from autoprec.torch_compat import targets
 from autoprec.torch_compat.compiler import module_call, never_compiled
 from autoprec.torch_compat.fsdp import View, units
 from autoprec.torch_compat.grad_scaler import disarm_grad_scalers
@@ -319,14 +320,6 @@ class Hooks:
         if isinstance(part, nn.Module) and not self._is_in_a_model():
             self.models.are_out_of_date |= self.models.is_new(part)
 
-    def _is_idle(self, optimizer: Optimizer) -> bool:
-        """Also where a distributed checkpoint has it set up its state, on gradients of zero."""
-        groups = optimizer.param_groups
-        gradients = (w.grad for group in groups for w in group["params"] if w.grad is not None)
-        if optimizer.state or self.precision.passes or any(group.get("lr", 1) for group in groups):
-            return next(gradients, None) is None
-        return not bulk.total_norm(gradients)
-
     def _widen_idle_weights(self, optimizer: Optimizer) -> None:
         if self.models.note_gradients(optimizer) and self.precision.recipe.precision.half_weights:
             self.install_recipe()
@@ -418,13 +411,7 @@ class Hooks:
                     )
             if (args or kwargs) and needs_closure(optimizer):
                 return self.step_with_closure(optimizer, partial(stock, optimizer, *args, **kwargs))
-            result = None
-            if closure := kwargs.get("closure", args[0] if args and callable(args[0]) else None):
-                # As under Lightning. Whether to update is known only once it has run.
-                with torch.enable_grad():
-                    result = closure()
-                done = partial(next, _first_then(result, closure))
-                args, kwargs = (args, kwargs | {"closure": done}) if not args else ((done,), kwargs)
+            result, args, kwargs = after_the_closure(args, kwargs)
 
             def update() -> None:
                 nonlocal result
@@ -432,7 +419,7 @@ class Hooks:
 
             self.is_stepping = True
             try:
-                if self._is_idle(optimizer):
+                if is_idle(optimizer, has_passes=bool(self.precision.passes)):
                     update()
                     return result
                 with self.hook():
@@ -466,9 +453,3 @@ class Hooks:
                 stock(wrapper, module, *args, **kwargs)
 
         return __init__
-
-
-def _first_then(first: Any, closure: Callable[[], Any]) -> Iterator[Any]:
-    yield first
-    while True:
-        yield closure()
