@@ -33,20 +33,20 @@ STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_":
 
 
 class Model(NamedTuple):
-    blocks: int
+    blocks: int | None
+    """With None, it has as many as make a step take `seconds`. Otherwise the batch is so sized."""
     width: int
     norm: type
-    seconds: float | None
-    """For a step, which the batch is sized to take. Otherwise the batch is 8."""
-    steps: int
+    seconds: float = 0.002
+    steps: int = 5000
     fused: bool | None = None
 
 
 MODELS = {
-    "shallow": Model(2, 64, nn.Identity, 0.002, 5000),
-    "deep": Model(6, 8, nn.LayerNorm, None, 5000),
-    "batch-norm": Model(5, 8, nn.BatchNorm1d, None, 5000),
-    "fused": Model(10, 8, nn.LayerNorm, None, 5000, fused=True),
+    "shallow": Model(2, 64, nn.Identity),
+    "deep": Model(None, 8, nn.LayerNorm),
+    "batch-norm": Model(None, 8, nn.BatchNorm1d),
+    "fused": Model(None, 8, nn.LayerNorm, fused=True),
     "large": Model(4, 256, nn.LayerNorm, 0.05, 1000),
 }
 
@@ -58,11 +58,12 @@ def clock():
     return time.perf_counter()
 
 
-def stepper(name, batch, mode):
+def stepper(name, size, mode):
     """With `mode`, it is the loop from PyTorch's mixed-precision recipe."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     blocks, width, norm, *_, fused = MODELS[name]
+    blocks, batch = (blocks, size) if blocks else (size, 8)
     layers = [f(width) for _ in range(blocks) for f in (lambda n: nn.Linear(n, n), norm, nn.ReLU)]
     model = nn.Sequential(*layers, nn.Linear(width, 4)).to(DEVICE)
     inputs, labels = torch.randn(batch, width).to(DEVICE), torch.randint(4, (batch,)).to(DEVICE)
@@ -90,9 +91,9 @@ def stepper(name, batch, mode):
     return seconds_per_step
 
 
-def train(name, batch, mode=None):
+def train(name, size, mode=None):
     """The training script. It takes as many steps as each line of its input says."""
-    take, wall, waited = stepper(name, int(batch), mode), time.perf_counter, 0.0
+    take, wall, waited = stepper(name, int(size), mode), time.perf_counter, 0.0
     # Audits get a share of the run's time, and the other process's turns are no part of that.
     time.perf_counter = lambda: wall() - waited
     idle_since = wall()
@@ -102,12 +103,12 @@ def train(name, batch, mode=None):
         idle_since = wall()
 
 
-def batch_for(name, mode):
-    batch, wanted = 8, MODELS[name].seconds
-    for _ in range(12 if wanted else 0):
-        take = stepper(name, batch, mode)
-        batch = max(8, round(batch * wanted / median(take(1) for _ in range(9))))
-    return batch
+def size_for(name, mode):
+    size = 8
+    for _ in range(12):
+        take = stepper(name, size, mode)
+        size = max(2, round(size * MODELS[name].seconds / median(take(1) for _ in range(9))))
+    return size
 
 
 def start(folder, *words):
@@ -116,14 +117,14 @@ def start(folder, *words):
     return subprocess.Popen(command, cwd=folder, env=os.environ | STEADY_MALLOC, **pipes)
 
 
-def start_under_run(folder, name, batch, mode):
+def start_under_run(folder, name, size, mode):
     saved = yaml.safe_load(ANY_BASELINE.read_text())
     saved["recipe"] = {"precision": mode, "autocast_cache": True}
     saved["recipe"] |= {"loss_scale": {"init": SCALE}} if mode == "fp16-mixed" else {}
     saved["recipe"]["fused_optimizer"] = bool(MODELS[name].fused)
     saved["hardware"]["kind"] = DEVICE  # so that nothing is emulated
     Path(folder, "baseline.yaml").write_text(yaml.safe_dump(saved, sort_keys=False))
-    script = (sys.executable, __file__, "--train", name, batch)
+    script = (sys.executable, __file__, "--train", name, size)
     return start(folder, "-m", "autoprec", "run", "baseline.yaml", "--", *script)
 
 
@@ -133,12 +134,12 @@ def turn(process, steps):
     return float(process.stdout.readline())
 
 
-def one_pair(name, batch, mode):
+def one_pair(name, size, mode):
     """Seconds per step by hand, and the ratio of the two total times."""
     with (
         TemporaryDirectory() as folder,
-        start(folder, __file__, "--train", name, batch, mode) as by_hand,
-        start_under_run(folder, name, batch, mode) as hooked,
+        start(folder, __file__, "--train", name, size, mode) as by_hand,
+        start_under_run(folder, name, size, mode) as hooked,
     ):
         turn(hooked, OPENING)
         turn(by_hand, OPENING - 10)
@@ -150,15 +151,15 @@ def one_pair(name, batch, mode):
 
 
 def measure(name, mode, pairs):
-    batch = batch_for(name, mode)
-    times, ratios = zip(*(one_pair(name, batch, mode) for _ in range(pairs)), strict=True)
-    return name, mode, 1000 * median(times), median(ratios), min(ratios), max(ratios)
+    size = size_for(name, mode)
+    times, ratios = zip(*(one_pair(name, size, mode) for _ in range(pairs)), strict=True)
+    return name, mode, size, 1000 * median(times), median(ratios), min(ratios), max(ratios)
 
 
 def speed(names, pairs):
     rows = [measure(name, mode, pairs) for name in names for mode in DTYPES]
-    headers = ["model", "mode", "by hand, ms", "under run", "lowest", "highest"]
-    print(tabulate(rows, headers, "github", floatfmt=["", "", ".1f", *[".3f"] * 3]))
+    headers = ["model", "mode", "batch or blocks", "by hand, ms", "under run", "lowest", "highest"]
+    print(tabulate(rows, headers, "github", floatfmt=["", "", "", ".1f", *[".3f"] * 3]))
 
 
 def memory():
