@@ -58,12 +58,12 @@ def tune_text(result: TuneResult) -> str:
 
 
 def _main_rows(result: TuneResult) -> list[CandidateRow]:
-    """The first for each mode that could run or was asked for, and the recommended one."""
-    first = {row.precision: row for row in reversed(result.candidates)}
+    """The first for each mode that could run or was asked for, today's, and the winner."""
+    first = {row.precision: row for row in reversed(result.candidates) if row.status != "today"}
     return [
         row
         for row in result.candidates
-        if row.status == "recommended" or row is first[row.precision]
+        if row.status in ("recommended", "today") or row is first[row.precision]
         if row.status != "unavailable" or row.precision in result.options.precision
     ]
 

@@ -63,6 +63,8 @@ class Candidate:
     """Why it last failed, in a few words."""
     changes: int = 0
     """How many knobs it turns, speed switches aside. Among equals, fewer is better."""
+    is_today: bool = False
+    """The script trains in this mode without autoprec."""
     performance: Performance | None = None
     trial: RecipeResult | None = None
     confirmation: RecipeResult | None = None

@@ -123,7 +123,7 @@ def _why_fp32(search: Search, fp32: Performance) -> str:
     better = "faster" if method.objective == "speed" else "smaller"
     if not others:
         return "no other mode was asked for"
-    if any(candidate.state is State.GIVEN_UP for candidate in others):
+    if any(candidate.state in (State.FAILED, State.GIVEN_UP) for candidate in others):
         return f"no mode that is {better} passes"
     if fp32.speed_source == "measured":
         return f"no other mode is clearly {better} on the {search.executor.hardware.name}"

@@ -54,8 +54,11 @@ def best(candidates: Sequence[Candidate], objective: Objective) -> Candidate | N
         return None
     low, value, _ = max(merits.values(), key=lambda merit: merit[1])
     level = [c for c in running if merits[c][1] * (1 + NOISE) >= value or merits[c][2] >= low]
+    # A tie must not take from a script the speed or memory that it has by itself.
+    own = [c for c in level if c.is_today and not (c.changes or c.state is State.FAILED)]
+    to_beat = max((merits[c][1] for c in own if c.performance), default=0)
     return min(
-        level,
+        (c for c in level if not (c.is_plain_fp32 and merits[c][1] < to_beat)),
         key=lambda c: (
             not (objective == "speed" and _is_faster_fp32(c)),
             not c.is_plain_fp32,
@@ -111,6 +114,7 @@ class Ranking:
             Candidate(start, changes=len(start.repairs(reference))) for start in self.starts()
         ]
         for candidate in self.candidates:
+            candidate.is_today = candidate.mode is self._executor.profile.today
             if exclusion := self._rate_or_exclude(candidate):
                 candidate.state, candidate.exclusion = State.EXCLUDED, exclusion
         self._rate_today()

@@ -10,6 +10,7 @@ import pytest
 import autoprec
 from autoprec.core.errors import OutOfTime
 from autoprec.jobs.baseline import load_baseline
+from autoprec.reporting.text import tune_text
 from autoprec.trials.basic_tasks import Trial
 
 OWN_AMP = """
@@ -60,6 +61,8 @@ def test_a_script_with_its_own_amp_is_tuned_checked_and_left_alone(script, tune,
     assert (today.precision, today.status) == ("bf16-mixed", "today")
     assert result.speedup_over_today == pytest.approx(result.speedup / today.performance.speedup)
     assert "the script's own bf16-mixed" in result.summary
+    failed = today.replace(status="failed", reason="NaN", today=False)
+    assert "failed: NaN" in tune_text(result.replace(candidates=(*result.candidates, failed)))
     assert any("to reach a rate of 0.005" in note for note in result.notes)
 
     saved = load_baseline(project / result.baseline).script

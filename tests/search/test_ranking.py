@@ -61,3 +61,11 @@ def test_a_mode_that_does_not_fit_loses_to_one_that_does():
 
 def test_modes_that_were_given_up_are_out():
     assert best([candidate("fp16-mixed", 3.0, state=State.GIVEN_UP)], "speed") is None
+
+
+def test_a_tie_does_not_send_a_script_back_to_a_slower_fp32():
+    fp32, own = candidate("fp32", 1.0), candidate("bf16-mixed", 1.04, is_today=True)
+    assert best([fp32, own], "speed") is own
+    assert best([fp32, candidate("bf16-mixed", 0.98, is_today=True)], "speed") is fp32
+    own.state = State.FAILED
+    assert best([fp32, own], "speed") is fp32
