@@ -1,10 +1,10 @@
 """The script's own autocast, GradScaler and TF32 switches: noted, and replaced by the recipe."""
 
 from collections import Counter
-from itertools import filterfalse
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from autoprec.frontends.script.own_autocast import OwnAutocast
 from autoprec.recipes.modes import Mode
@@ -49,7 +49,7 @@ class OwnPrecision:
     def note_base(self, model: nn.Module) -> None:
         """Adapters on a frozen half base compute mostly in its dtype, with no autocast."""
         sizes = Counter[torch.dtype | None]()
-        for weight in filterfalse(is_packed, model.parameters()):
+        for weight in (w for w in model.parameters() if not (is_lazy(w) or is_packed(w))):
             sizes[weight.dtype if is_half_base(weight, in_fp32=False) else None] += weight.numel()
         self.note_dtype(max(sizes, key=sizes.__getitem__, default=None))
 
