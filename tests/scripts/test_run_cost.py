@@ -76,12 +76,12 @@ def test_a_finished_fold_is_freed_and_steps_leave_nothing_behind(script, run, mo
     for fold in range(2):
         model = nn.Sequential(network(), nn.BatchNorm1d(4))
         optimizer = torch.optim.Adam(model.parameters())
-        for step in range(160):
+        for step in range(360 if fold else 160):
             x, y = batch()
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
-            if fold and step in (59, 159):
+            if fold and step in (259, 359):  # Python's and torch's caches have filled by then
                 gc.collect()
                 objects.append(sys.getallocatedblocks())
         finished += map(weakref.ref, (model[0][0].weight, model[1].running_mean, optimizer))
