@@ -30,6 +30,23 @@ def test_a_late_tensor_s_gradient_has_its_true_size(script, run, alone, change):
     assert float(run(recipe, command).stdout) == pytest.approx(float(alone(command)), rel=0.02)
 
 
+def test_a_late_tensor_that_adds_no_op_is_found_within_a_hundred_passes(script, run, alone):
+    loop = """
+    offset = torch.zeros(4)
+    for step in range(121):
+        x, y = batch()
+        offset.requires_grad_(step >= 20).grad = None
+        optimizer.zero_grad()
+        F.cross_entropy(model(x) + offset, y).backward()
+        optimizer.step()
+    print(offset.grad.norm().item())
+    """
+    command = script(loop)
+    # With no guard, no audit happens to change how a pass looks.
+    found = run(FP16, command, "--no-guard").stdout
+    assert float(found) == pytest.approx(float(alone(command)), rel=0.05)
+
+
 def test_a_new_module_in_an_fp32_module_s_place_is_kept_in_fp32(script, run):
     loop = """
     for step in range(22):

@@ -35,10 +35,10 @@ class Strays:
         nodes = next_node_number()
         kind = site, nodes - self._nodes, self._has_live_inputs
         self._has_live_inputs, self._nodes = False, nodes
-        if kind in self._passes_without:
-            return []
         if next(self._passes) % _LOOK_EVERY == 0:
             self.look_again()
+        if kind in self._passes_without:
+            return []
         if not (strays := list(leaves_of(loss) - set(weights))):
             self._passes_without.add(kind)
         return strays
